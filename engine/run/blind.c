@@ -77,6 +77,10 @@ static int look_at_latest(void *arg, struct state *state)
     const struct run_state *run;
     TRY(state_read_run(&run, state, latest->run));
     const struct checkpoint_state *last = run_last(run, false);
+    VEC_EACH (held, &run->held_saves)
+        if (summary_is_share(&held->summary) &&
+            (!last || summary_is_after(&held->summary, &last->summary)))
+            last = held;
     latest->exists = last != NULL;
     latest->summary = last ? last->summary : latest->summary;
     return CKPT_OK;

@@ -63,6 +63,15 @@ static int look_at_address(void *arg, struct state *state)
     return offer(resolver, resolved.run, resolved.checkpoint);
 }
 
+static bool is_wanted(const struct resolver *resolver, const struct checkpoint_state *checkpoint)
+{
+    return (resolver->wants_share ? checkpoint_exists(checkpoint)
+                                  : checkpoint->state == resolver->wanted) &&
+           summary_is_share(&checkpoint->summary) == resolver->wants_share &&
+           !standings_set_aside(&resolver->standings, checkpoint->summary.id) &&
+           !map_get(resolver->passed, &checkpoint->references.save, sizeof(struct uid));
+}
+
 static int look_at_newest(void *arg, struct state *state)
 {
     struct resolver *resolver = arg;
@@ -70,16 +79,18 @@ static int look_at_newest(void *arg, struct state *state)
         TRY(state_require_undamaged(state, "a resume, unless forced,"));
     struct run_state *run;
     TRY(state_find_run(&run, state, resolver->run->name));
-    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
-        if ((resolver->wants_share ? checkpoint_exists(checkpoint)
-                                   : checkpoint->state == resolver->wanted) &&
-            summary_is_share(&checkpoint->summary) == resolver->wants_share &&
-            !standings_set_aside(&resolver->standings, checkpoint->summary.id) &&
-            !map_get(resolver->passed, &checkpoint->references.save, sizeof(struct uid)))
-            return offer(resolver, run, checkpoint);
+    const struct checkpoint_state *newest = NULL;
+    for (size_t i = run ? run->checkpoints.count : 0; !newest && i-- > 0;)
+        if (is_wanted(resolver, &run->checkpoints.items[i]))
+            newest = &run->checkpoints.items[i];
+    /* A share may have been acknowledged while it was only held. */
+    for (size_t i = run && resolver->wants_share ? run->held_saves.count : 0; i-- > 0;) {
+        const struct checkpoint_state *held = &run->held_saves.items[i];
+        if (is_wanted(resolver, held) &&
+            (!newest || summary_is_after(&held->summary, &newest->summary)))
+            newest = held;
     }
-    return CKPT_OK;
+    return newest ? offer(resolver, run, newest) : CKPT_OK;
 }
 
 /* Of two copies of one checkpoint: whole before a share, live before damaged, and that before
@@ -133,7 +144,27 @@ static int look_at_generation(void *arg, struct state *state)
     const struct list_item *local = resolution_item(&resolver->best);
     const struct run_state *mirrored;
     TRY(state_read_run(&mirrored, state, local->description.run));
-    resolver->local_generation = standing_generation(mirrored, &local->description.summary);
+    struct summary placed = local->description.summary;
+    standings_place(&placed, &resolver->standings, mirrored);
+    resolver->local_generation = placed.generation;
+    return CKPT_OK;
+}
+
+struct placing {
+    const char *run;
+    ckpt_list *list;
+    const struct standings *standings;
+};
+
+static int look_at_generations(void *arg, struct state *state)
+{
+    const struct placing *placing = arg;
+    const struct run_state *mirrored;
+    TRY(state_read_run(&mirrored, state, placing->run));
+    VEC_EACH (item, &placing->list->checkpoints) {
+        standings_place(&item->description.summary, placing->standings, mirrored);
+        item->info.generation = item->description.summary.generation;
+    }
     return CKPT_OK;
 }
 
@@ -186,6 +217,12 @@ static int choose(struct resolution *out, struct resolver *resolver, log_look_fn
         if (rc == CKPT_OK && !resolver->best.list)
             rc = failure_raise(&local);
     }
+    if (rc == CKPT_OK && resolver->run->mirror_store && resolver->wants_share &&
+        resolver->best.list)
+        rc = log_look_from(
+            &resolver->run->mirror_store->log, 0, look_at_generations,
+            &(struct placing){resolver->run->name, resolver->best.list, &resolver->standings},
+            NULL);
     resolution_free(&resolver->offered);
     standings_free(&resolver->standings);
     if (rc != CKPT_OK)
@@ -211,6 +248,23 @@ int resolve_newest_share(struct resolution *out, ckpt_run *run)
     return choose(out,
                   &(struct resolver){.run = run, .wants_share = true, .passed = &(struct map){0}},
                   look_at_newest);
+}
+
+int resolve_check_none_set_aside(ckpt_run *run)
+{
+    struct resolver resolver = {.run = run};
+    int rc = read_standings(&resolver);
+    const struct standing *last = standings_last_set_aside(&resolver.standings);
+    if (rc == CKPT_OK && last)
+        rc = fail(CKPT_ECONFLICT,
+                  "run \"%s\" cannot start fresh: %s has %s@%" PRId64
+                  " (%.8s), which is not part of "
+                  "the history that the mirror has. Resume from it by its id, or remove it, or use "
+                  "a new run",
+                  run->name, store_address(run->store), run->name, last->summary.step,
+                  uid_hex(last->summary.id).text);
+    standings_free(&resolver.standings);
+    return rc;
 }
 
 /* Whether an address of the run may come to mean the save whose outcome is pending. */
@@ -362,22 +416,6 @@ static int compare_listed(const void *a, const void *b)
                            &((const struct list_item *)b)->description.summary);
 }
 
-struct placing {
-    const char *run;
-    ckpt_list *list;
-};
-
-static int look_at_generations(void *arg, struct state *state)
-{
-    const struct placing *placing = arg;
-    const struct run_state *mirrored;
-    TRY(state_read_run(&mirrored, state, placing->run));
-    VEC_EACH (item, &placing->list->checkpoints)
-        item->info.generation = item->description.summary.generation =
-            standing_generation(mirrored, &item->description.summary);
-    return CKPT_OK;
-}
-
 /* What a job lists, it can load, and the last is its "latest". */
 static void drop_unusable(ckpt_list *list, const struct standings *standings)
 {
@@ -390,11 +428,12 @@ static void drop_unusable(ckpt_list *list, const struct standings *standings)
     list->checkpoints.count = kept;
 }
 
-static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct map *local)
+static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags,
+                        const struct standings *standings, struct map *local)
 {
     TRY(list_run(&list->merged, run->mirror_store, run->name, flags, NULL));
     TRY(log_look_from(&run->mirror_store->log, 0, look_at_generations,
-                      &(struct placing){run->name, list}, NULL));
+                      &(struct placing){run->name, list, standings}, NULL));
     TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
     VEC_EACH (item, &list->checkpoints)
         TRY(map_put(local, &item->description.summary.id, sizeof(struct uid), item));
@@ -418,7 +457,7 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
     if (rc == CKPT_OK && (rc = list_run(list, run->history, run->name, flags, NULL)) == CKPT_OK)
         drop_unusable(*list, &resolver.standings);
     if (rc == CKPT_OK && run->mirror_store)
-        rc = merge_mirror(*list, run, flags, &local);
+        rc = merge_mirror(*list, run, flags, &resolver.standings, &local);
     standings_free(&resolver.standings);
     map_free(&local);
     if (rc != CKPT_OK) {

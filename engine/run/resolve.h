@@ -26,6 +26,10 @@ int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
 /* The run's newest share that the job's disks and its mirror cannot make whole, if there is one. */
 int resolve_newest_share(struct resolution *out, ckpt_run *run);
 
+/* For a job that has found nothing to resume from: refuses if its disks have a checkpoint that the
+ * mirror has left behind. */
+int resolve_check_none_set_aside(ckpt_run *run);
+
 /* For a call that one rank makes on its own disk: the address by which that knows the checkpoint,
  * from mem_alloc. On node-local disks it may be the save in flight, for whose share it waits. */
 char *run_disk_address(ckpt_run *run, const char *ref);

@@ -153,11 +153,12 @@ static void place_in_history(struct save_request *request, const struct run_stat
             summary->revision = checkpoint->summary.revision + 1;
 }
 
-/* Whether a copy would add nothing. */
+/* Whether a copy would add nothing, or undo a removal that it has not seen. */
 static bool is_there(const struct save_request *request, const struct run_state *run)
 {
     const struct checkpoint_state *checkpoint = run_find(run, request->description.summary.id);
-    return checkpoint && !uid_equal(checkpoint->references.save, request->replaced_save);
+    return checkpoint && (!uid_equal(checkpoint->references.save, request->replaced_save) ||
+                          (!checkpoint_exists(checkpoint) && !request->restores));
 }
 
 static int check_step_is_free(const struct save_request *request, const struct run_state *run)
@@ -299,6 +300,18 @@ static int fail_not_open(const struct save_request *request, const struct run_st
                 "took its writer for dead; or the store was replaced");
 }
 
+/* Whether a late copy would rank among the checkpoints of another job, which has come to the run
+ * since the copy was placed. */
+static bool is_misplaced(const struct save_request *request, const struct run_state *run,
+                         const struct summary *summary)
+{
+    const struct checkpoint_state *last = run_last(run, false);
+    bool is_own = last && last->summary.generation == run->generation &&
+                  uid_equal(last->summary.claim, summary->claim);
+    return summary->is_late && !is_own && run->generation > request->mirrored.generation &&
+           summary->generation >= run->generation;
+}
+
 static bool repeats_last_job(const struct policy_request *policy_request,
                              const struct run_state *run)
 {
@@ -367,9 +380,7 @@ int admit_commit(struct save_request *request, struct state *state, struct recor
     if (request->purpose == SAVE_FOR_COPY && is_there(request, run))
         return fail(CKPT_EEXISTS, "another process copied it meanwhile");
 
-    /* It would rank among the checkpoints of a job that has claimed the run since it was placed. */
-    if (request->purpose == SAVE_FOR_COPY && summary->is_late &&
-        run->generation > request->mirrored.generation && summary->generation >= run->generation)
+    if (request->purpose == SAVE_FOR_COPY && is_misplaced(request, run, summary))
         return fail(CKPT_ECONFLICT, "another job took over run \"%s\" meanwhile", run->name);
 
     record->kind = request->purpose == SAVE_FOR_SHARE ? RECORD_HOLD : RECORD_COMMIT;

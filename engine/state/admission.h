@@ -61,6 +61,7 @@ struct save_request {
     const char *owner_address; /* for an attachment */
     /* For a repair, or for a copy of a checkpoint that is removed or lost. */
     struct uid replaced_save;
+    bool restores;            /* that checkpoint is known to be removed */
     struct joint_order order; /* for a copy */
     struct policy_request policy_request;
     struct job_history job;

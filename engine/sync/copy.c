@@ -461,6 +461,7 @@ int copy_describe(struct save_request *request, const struct list_item *item,
         summary->base_run = options->base_run;
         summary->lineage = uid_is_set(summary->lineage) ? summary->lineage : options->lineage;
         request->prunes = options->prunes;
+        request->restores = options->restores;
         request->mirrored.generation = options->seen_generation;
     }
     TRY(random_fill(&request->save, sizeof request->save));

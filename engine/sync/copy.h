@@ -36,6 +36,7 @@ struct copy_options {
     const char *run, *base_run; /* the names that they have there */
     struct uid lineage;         /* for a checkpoint of format 1, which has none */
     struct uid replaced_save;   /* the destination's own copy, if that is removed or lost */
+    bool restores;              /* it is known to be removed */
     const struct summary *as;   /* in place of its own, or NULL */
     bool prunes;
     uint64_t seen_generation; /* the run's there, when a late copy was given its own */

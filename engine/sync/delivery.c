@@ -84,6 +84,7 @@ static int send_as_attachment(const struct delivery_query *query, struct copier 
     struct copy_options options = {.run = query->share->description.run,
                                    .base_run = "",
                                    .replaced_save = query->earlier_save,
+                                   .restores = true,
                                    .as = &delivered};
     return copy_checkpoint(&(bool){false}, copier, query->share, &options, meter);
 }

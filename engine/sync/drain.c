@@ -55,6 +55,8 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
         &(struct recovery){.store = setup->disk, .run = run->name, .awaits_mirror = true}));
     TRY(mirror_rounds_prepare(rounds, NULL, (struct policy){0}));
     TRY(standings_warn(setup->disk, setup->remote, run->name));
+    if (run->held.count > 0)
+        TRY(mirror_round_audit(rounds));
     for (size_t i = run->held.count; i-- > 0;)
         TRY(mirror_round_send_held(rounds, run->held.items[i]));
     TRY(failure_raise(&rounds->syncer.first_damage));

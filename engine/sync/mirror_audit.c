@@ -22,6 +22,10 @@ static int look_at_local(void *arg, struct state *state)
         if (run->checkpoints.items[i].state == CKPT_STATE_LIVE)
             TRY(map_mark(&audit->local_ids, &run->checkpoints.items[i].summary.id,
                          sizeof(struct uid)));
+    for (size_t i = 0; run && i < run->held_saves.count; i++)
+        if (summary_is_share(&run->held_saves.items[i].summary))
+            TRY(map_mark(&audit->local_ids, &run->held_saves.items[i].summary.id,
+                         sizeof(struct uid)));
     return CKPT_OK;
 }
 

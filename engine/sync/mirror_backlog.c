@@ -50,6 +50,16 @@ struct mirror_look {
     struct standings standings; /* the new ones, and then the old */
 };
 
+/* What the policy has removed is wanted again if a person has since removed all that came after. */
+static bool is_settled(const struct checkpoint_state *checkpoint,
+                       const struct checkpoint_state *latest, const struct standings *standings)
+{
+    if (checkpoint_exists(checkpoint))
+        return checkpoint->state == CKPT_STATE_LIVE;
+    return (latest && checkpoint < latest) || checkpoint->is_discarded ||
+           standings_set_aside(standings, checkpoint->summary.id);
+}
+
 /* Nothing is carried over from the last look, since the mirror may have been wiped since. */
 static int look_at_remote(void *arg, struct state *state)
 {
@@ -73,7 +83,7 @@ static int look_at_remote(void *arg, struct state *state)
                                                  .granted = run_granted_generation(run, claim)};
     map_free(&backlog->locked.settled);
     VEC_EACH (checkpoint, &run->checkpoints)
-        if (rc == CKPT_OK && checkpoint->state != CKPT_STATE_DAMAGED)
+        if (rc == CKPT_OK && is_settled(checkpoint, latest, &backlog->locked.standings))
             rc = map_mark(&backlog->locked.settled, &checkpoint->summary.id, sizeof(struct uid));
     if (rc == CKPT_OK)
         rc = copy_live(&backlog->locked.remote_run, run);
@@ -118,9 +128,9 @@ bool mirror_backlog_is_set_aside(struct mirror_backlog *backlog, struct uid id)
 bool mirror_backlog_is_settled(struct mirror_backlog *backlog, struct uid id)
 {
     pthread_mutex_lock(&backlog->locked.lock);
-    bool is_settled = map_get(&backlog->locked.settled, &id, sizeof id) != NULL;
+    bool settled = map_get(&backlog->locked.settled, &id, sizeof id) != NULL;
     pthread_mutex_unlock(&backlog->locked.lock);
-    return is_settled;
+    return settled;
 }
 
 bool mirror_backlog_has(struct mirror_backlog *backlog, struct uid id)
@@ -155,10 +165,12 @@ int mirror_backlog_link(struct mirror_backlog *backlog, struct uid continued)
     const struct standing *ancestor = map_get(&standings->by_id, &continued, sizeof continued);
     for (size_t i = standings->all.count; rc == CKPT_OK && i-- > 0;) {
         const struct standing *standing = &standings->all.items[i];
-        if (standing == ancestor)
+        if (standing == ancestor) {
+            rc = mirror_claim_add_ancestor(backlog->claim, standing->summary.id);
             ancestor = ancestor->parent;
-        else if (standing->is_set_aside && !standing->is_discarded)
+        } else if (standing->is_set_aside && !standing->is_discarded) {
             rc = VEC_PUSH(&diverged, standing->summary.id);
+        }
     }
     pthread_mutex_unlock(&backlog->locked.lock);
     if (rc == CKPT_OK)

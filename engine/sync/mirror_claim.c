@@ -13,7 +13,24 @@ void mirror_claim_init(struct mirror_claim *claim, ckpt_store *remote, const cha
 void mirror_claim_free(struct mirror_claim *claim)
 {
     map_free(&claim->own);
+    map_free(&claim->ancestors);
     pthread_mutex_destroy(&claim->lock);
+}
+
+int mirror_claim_add_ancestor(struct mirror_claim *claim, struct uid id)
+{
+    pthread_mutex_lock(&claim->lock);
+    int rc = map_mark(&claim->ancestors, &id, sizeof id);
+    pthread_mutex_unlock(&claim->lock);
+    return rc;
+}
+
+static bool is_ancestor(struct mirror_claim *claim, struct uid id)
+{
+    pthread_mutex_lock(&claim->lock);
+    bool found = map_get(&claim->ancestors, &id, sizeof id) != NULL;
+    pthread_mutex_unlock(&claim->lock);
+    return found;
 }
 
 bool mirror_claim_want(struct mirror_claim *claim, const struct save_request *request)
@@ -70,7 +87,8 @@ static const struct checkpoint_state *find_rival(const struct claim_attempt *att
         const struct summary *summary = &checkpoint->summary;
         if (checkpoint_exists(checkpoint) && !summary->is_late &&
             (attempt->is_again || checkpoint->added_at > wanted->read_to) &&
-            !map_get(&attempt->claim->own, &summary->claim, sizeof summary->claim))
+            !map_get(&attempt->claim->own, &summary->claim, sizeof summary->claim) &&
+            !is_ancestor(attempt->claim, summary->id))
             return checkpoint;
     }
     return NULL;

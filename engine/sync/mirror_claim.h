@@ -27,8 +27,9 @@ struct wanted_claim {
 struct mirror_claim {
     ckpt_store *remote;
     const char *run;
-    pthread_mutex_t lock; /* of `wanted` */
+    pthread_mutex_t lock; /* of these two */
     struct wanted_claim wanted;
+    struct map ancestors; /* the ids that the job has gone on from */
 
     /* The mirror's thread owns these. */
     struct map own;  /* every claim of this job's, and whether it has been granted */
@@ -37,6 +38,9 @@ struct mirror_claim {
 
 void mirror_claim_init(struct mirror_claim *claim, ckpt_store *remote, const char *run);
 void mirror_claim_free(struct mirror_claim *claim);
+
+/* Such a checkpoint is no rival, however late it reaches the mirror. */
+int mirror_claim_add_ancestor(struct mirror_claim *claim, struct uid id);
 
 /* Notes a save that has begun. Returns whether its claim is a new one. */
 bool mirror_claim_want(struct mirror_claim *claim, const struct save_request *request);

@@ -44,7 +44,10 @@ int mirror_policy_choose(struct mirror_policy *policy, const struct policy *give
         policy->choice = repeats ? MIRROR_POLICY_STAYS : MIRROR_POLICY_GIVEN;
         policy->own = repeats ? there.policy : policy->given;
     }
-    if (is_current || there.source != POLICY_FOLLOWED || policy_equal(here.policy, there.policy))
+    /* A mirror that has never heard of a job's policy is behind the disk that has. */
+    bool is_behind = here.has_job_policy && !there.has_job_policy;
+    if ((is_current && here.has_policy) || is_behind || there.source != POLICY_FOLLOWED ||
+        policy_equal(here.policy, there.policy))
         return CKPT_OK;
     return stored_policy_write(policy->local, policy->run, there.policy, job_rules_of(&there),
                                POLICY_UNSAID);
@@ -63,6 +66,8 @@ static int follow(struct mirror_policy *policy, const struct stored_policy *here
 {
     struct policy wanted = followed_rules(policy, here);
     const struct policy *job_rules = job_rules_of(here);
+    if (!here->has_policy && wanted.count == 0 && there->source == POLICY_FOLLOWED)
+        return CKPT_OK; /* a disk that has been told of none has no word on it */
     if (there->source == POLICY_FOLLOWED && policy_equal(there->policy, wanted) &&
         (!job_rules || policy_equal(there->job_policy, *job_rules)))
         return CKPT_OK;

@@ -41,8 +41,10 @@ static int check_source(void *arg, bool *is_early, struct uid id)
 struct placement {
     const char *run;
     struct summary summary;
+    struct standings standings;
+    struct uid own_claim;
     uint64_t seen_generation;
-    bool is_granted;
+    bool may_go;
 };
 
 static int look_at_place(void *arg, struct state *state)
@@ -50,10 +52,25 @@ static int look_at_place(void *arg, struct state *state)
     struct placement *placement = arg;
     const struct run_state *run;
     TRY(state_read_run(&run, state, placement->run));
-    placement->summary.generation = standing_generation(run, &placement->summary);
+    struct summary *summary = &placement->summary;
+    standings_judge(&placement->standings, run, placement->own_claim);
+    standings_place(summary, &placement->standings, run);
     placement->seen_generation = run->generation;
-    placement->is_granted = run_granted_generation(run, placement->summary.claim) != 0;
+    placement->may_go = !standings_set_aside(&placement->standings, summary->id) &&
+                        (summary->is_late || run_granted_generation(run, summary->claim) != 0);
     return CKPT_OK;
+}
+
+/* Whether a checkpoint may go, and where, is judged in one state of the mirror's log. */
+static int place(struct placement *placement, struct mirror_rounds *rounds)
+{
+    placement->own_claim = mirror_claim_standing(&rounds->claim);
+    int rc = standings_read_local(&placement->standings, rounds->setup.history, placement->run);
+    if (rc == CKPT_OK)
+        rc = log_look_from(&rounds->setup.remote->log, 0, look_at_place, placement,
+                           &rounds->meter->cancel);
+    standings_free(&placement->standings);
+    return rc;
 }
 
 /* A drain commits only what the mirror has every share of. */
@@ -97,7 +114,8 @@ static int copy_placed(bool *copied, struct mirror_rounds *rounds, const struct 
     return copy_checkpoint(copied, &rounds->syncer.copier, item, options, rounds->meter);
 }
 
-/* The job's own checkpoints go only under its claim, which may be newer than this round. */
+/* The job's own checkpoints go only under its claim, which may be newer than this round. So may the
+ * metrics and tags by which the commit applies the policy. */
 static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item,
                            struct copy_options options)
 {
@@ -106,9 +124,9 @@ static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item
     struct uid own = mirror_claim_wanted(&rounds->claim).id;
     placement.summary.is_late = !uid_is_set(own) || !uid_equal(own, placement.summary.claim);
     TRY(mirror_claim_make(&rounds->claim, &rounds->meter->cancel));
-    TRY(log_look_from(&rounds->setup.remote->log, 0, look_at_place, &placement,
-                      &rounds->meter->cancel));
-    if (!placement.summary.is_late && !placement.is_granted)
+    TRY(options.prunes ? sync_labels(&rounds->syncer, options.run) : CKPT_OK);
+    TRY(place(&placement, rounds));
+    if (!placement.may_go)
         return CKPT_OK;
     options.as = &placement.summary;
     options.seen_generation = placement.seen_generation;
@@ -225,14 +243,15 @@ static int send_attachments(struct mirror_rounds *rounds)
     return rc;
 }
 
-static int audit(struct mirror_rounds *rounds)
+int mirror_round_audit(struct mirror_rounds *rounds)
 {
     const struct mirror_setup *setup = &rounds->setup;
     bool all = atomic_exchange(&rounds->audits_all, false);
     int rc = mirror_audit(setup->history, setup->remote, setup->run, all, &rounds->meter->cancel);
     if (rc != CKPT_OK && all)
         rounds->audits_all = true;
-    return rc;
+    TRY(rc);
+    return refresh_backlog(rounds);
 }
 
 static int lead_round(struct mirror_rounds *rounds)
@@ -242,8 +261,7 @@ static int lead_round(struct mirror_rounds *rounds)
     rounds->tried_offer = (struct uid){0};
     mirror_backlog_release_holds(&rounds->backlog); /* even if the mirror is down */
     TRY(update_policy(rounds));
-    TRY(audit(rounds));
-    TRY(refresh_backlog(rounds));
+    TRY(mirror_round_audit(rounds));
     TRY(send_offer(rounds));
     struct newest pending = rounds->backlog.newest;
     /* It may have been committed since the first look, and brought a policy that keeps more. */
@@ -256,6 +274,9 @@ static int lead_round(struct mirror_rounds *rounds)
         return fail(CKPT_ECONFLICT,
                     "another job took over run \"%s\" there, so this job's checkpoints stay local",
                     run);
+    /* Another process may have copied it, or taken the mirror another way. */
+    if (mirror_backlog_is_pending(&rounds->backlog, pending.id))
+        TRY(refresh_backlog(rounds));
     if (!mirror_backlog_is_pending(&rounds->backlog, pending.id) ||
         (rounds->setup.is_drain && !pending.is_damaged))
         return CKPT_OK;

@@ -58,6 +58,9 @@ int mirror_rounds_prepare(struct mirror_rounds *rounds, const struct policy *pol
 
 int mirror_round_run(struct mirror_rounds *rounds);
 
+/* The part of a round that finds what the mirror has lost, and what is pending. */
+int mirror_round_audit(struct mirror_rounds *rounds);
+
 /* Sends a held share of the disk, unless the mirror has it or it is set aside. */
 int mirror_round_send_held(struct mirror_rounds *rounds, struct uid id);
 

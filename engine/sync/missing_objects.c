@@ -30,8 +30,15 @@ static int expect(struct object_check *check, struct uid save, struct object_key
         TRY(map_mark(&inventory->folders, &save, sizeof save));
     }
     const uint64_t *found = map_get(&inventory->sizes, key.text, strlen(key.text));
-    check->present &= found && *found == size;
-    return CKPT_OK;
+    if (found || !check->present) {
+        check->present &= found && *found == size;
+        return CKPT_OK;
+    }
+    /* The listing may lag behind another process's put. */
+    uint64_t stored_size;
+    int rc = storage_stat(check->storage, key.text, &stored_size, check->cancel);
+    check->present = rc == CKPT_OK && stored_size == size;
+    return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
 }
 
 static int look_at_packs(void *arg, struct state *state)

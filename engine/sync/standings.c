@@ -11,6 +11,8 @@ struct local_query {
 static int add_standing(struct standings *standings, const struct checkpoint_state *checkpoint)
 {
     return VEC_PUSH(&standings->all, (struct standing){.summary = checkpoint->summary,
+                                                       .since = checkpoint->added_at,
+                                                       .until = checkpoint->references.until,
                                                        .exists = checkpoint_exists(checkpoint),
                                                        .is_marked = checkpoint->has_diverged});
 }
@@ -45,17 +47,19 @@ int standings_read_local(struct standings *out, ckpt_store *local, const char *r
     return CKPT_OK;
 }
 
-uint64_t standing_generation(const struct run_state *mirrored, const struct summary *summary)
+/* That of the mirror's copy, or else the one that it has granted to the job; or 0. */
+static uint64_t known_generation(const struct run_state *mirrored, const struct summary *summary)
 {
     const struct checkpoint_state *known = run_find(mirrored, summary->id);
-    uint64_t granted = known ? 0 : run_granted_generation(mirrored, summary->claim);
-    if (known || granted != 0)
-        return known ? known->summary.generation : granted;
-    /* A job that has claimed the run, and has yet to commit there, must come after it. */
-    size_t count = mirrored->checkpoints.count;
-    uint64_t last = count > 0 ? mirrored->checkpoints.items[count - 1].summary.generation : 0;
-    return mirrored->generation > last ? min_u64(summary->generation, mirrored->generation - 1)
-                                       : summary->generation;
+    return known ? known->summary.generation : run_granted_generation(mirrored, summary->claim);
+}
+
+/* A job that started afresh, because it could load nothing, goes on from nothing. */
+static bool was_passed_by(const struct standing *earlier, const struct standing *standing)
+{
+    return !uid_is_set(standing->summary.claim) ||
+           (earlier->summary.step < standing->summary.step &&
+            (earlier->until == 0 || earlier->until >= standing->since));
 }
 
 /* A checkpoint whose job did not resume goes on from the one before it, which admitted it. NULL if
@@ -63,10 +67,78 @@ uint64_t standing_generation(const struct run_state *mirrored, const struct summ
 static struct standing *predecessor_of(const struct standings *standings, struct standing *standing,
                                        const struct run_state *mirrored)
 {
-    if (standing->parent || standing == standings->all.items ||
+    if (standing->parent ||
         (uid_is_set(standing->summary.parent) && run_find(mirrored, standing->summary.parent)))
         return standing->parent;
-    return standing - 1;
+    for (size_t i = (size_t)(standing - standings->all.items); i-- > 0;)
+        if (was_passed_by(&standings->all.items[i], standing))
+            return &standings->all.items[i];
+    return NULL;
+}
+
+/* The generation that the mirror has for its nearest ancestor, or 0. `*jobs` counts the changes of
+ * generation since then. */
+static uint64_t inherited_generation(uint64_t *jobs, const struct standings *standings,
+                                     struct standing *standing, const struct run_state *mirrored)
+{
+    for (;;) {
+        struct standing *before = predecessor_of(standings, standing, mirrored);
+        if (!before) {
+            const struct checkpoint_state *parent = run_find(mirrored, standing->summary.parent);
+            return parent ? parent->summary.generation : 0;
+        }
+        *jobs += before->summary.generation != standing->summary.generation;
+        uint64_t known = known_generation(mirrored, &before->summary);
+        if (known != 0)
+            return known;
+        standing = before;
+    }
+}
+
+/* It must not pass a later checkpoint of this disk's that the mirror has already. */
+static uint64_t highest_generation(const struct standings *standings,
+                                   const struct standing *standing,
+                                   const struct run_state *mirrored)
+{
+    for (const struct standing *later = standing + 1;
+         later < standings->all.items + standings->all.count; later++) {
+        const struct checkpoint_state *known = run_find(mirrored, later->summary.id);
+        if (known && known->summary.generation == 0)
+            return 0;
+        if (known)
+            return known->summary.generation -
+                   (later->summary.generation != standing->summary.generation);
+    }
+    return UINT64_MAX;
+}
+
+/* Whether its generation is a job's, and has not merely come with a copy. */
+static bool is_claimed(const struct run_state *mirrored)
+{
+    size_t count = mirrored->checkpoints.count, claims = mirrored->claims.count;
+    return count == 0 ||
+           mirrored->checkpoints.items[count - 1].summary.generation < mirrored->generation ||
+           (claims > 0 && mirrored->claims.items[claims - 1].generation == mirrored->generation);
+}
+
+/* The mirror may have given an ancestor a higher generation than it has here, and each job since
+ * comes one later. They all stay below another job that has claimed the run. */
+void standings_place(struct summary *summary, const struct standings *standings,
+                     const struct run_state *mirrored)
+{
+    uint64_t known = known_generation(mirrored, summary), jobs = 0;
+    if (known != 0 || run_find(mirrored, summary->id)) {
+        summary->generation = known;
+        return;
+    }
+    struct standing *standing = find(standings, summary->id);
+    uint64_t inherited = standing ? inherited_generation(&jobs, standings, standing, mirrored) : 0;
+    uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
+    bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
+    if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
+        highest = min_u64(highest, mirrored->generation - 1);
+    summary->generation =
+        max_u64(inherited, min_u64(highest, is_lifted ? inherited + jobs : summary->generation));
 }
 
 /* The last of its ancestors that the mirror has, or NULL. */
@@ -88,12 +160,12 @@ static const struct checkpoint_state *find_fork(const struct standings *standing
 static bool has_diverged(const struct standings *standings, struct standing *standing,
                          const struct run_state *mirrored)
 {
-    const struct checkpoint_state *latest = run_last(mirrored, true);
+    const struct checkpoint_state *latest = run_last(mirrored, false);
     if (!latest)
         return false;
     const struct checkpoint_state *fork = find_fork(standings, standing, mirrored);
     if (fork && fork >= latest)
-        return standing->summary.generation < latest->summary.generation;
+        return false;
     for (const struct checkpoint_state *other = fork ? fork + 1 : mirrored->checkpoints.items;
          other <= latest; other++) {
         const struct standing *local = find(standings, other->summary.id);
@@ -103,12 +175,18 @@ static bool has_diverged(const struct standings *standings, struct standing *sta
     return false;
 }
 
-/* No policy removes a run's latest, so a person did. */
+/* Whether a person has removed it, and has left nothing later. The policy removes a checkpoint in
+ * the commit of another, which a person may have removed since. */
 static bool was_removed_as_latest(const struct run_state *mirrored,
                                   const struct checkpoint_state *known)
 {
     const struct checkpoint_state *latest = run_last(mirrored, false);
-    return !checkpoint_exists(known) && (!latest || known > latest);
+    if (checkpoint_exists(known) || (latest && known < latest))
+        return false;
+    VEC_EACH (other, &mirrored->checkpoints)
+        if (other > known && known->references.until == max_u64(other->added_at, known->added_at))
+            return false;
+    return true;
 }
 
 static void judge_one(const struct standings *standings, struct standing *standing,
@@ -127,7 +205,7 @@ static void judge_one(const struct standings *standings, struct standing *standi
 void standings_judge(struct standings *standings, const struct run_state *mirrored,
                      struct uid own_claim)
 {
-    uint64_t known_generation = run_granted_generation(mirrored, own_claim);
+    uint64_t newest_known = run_granted_generation(mirrored, own_claim);
     size_t left = 0;
     VEC_EACH (standing, &standings->all)
         left += standing->exists;
@@ -138,7 +216,7 @@ void standings_judge(struct standings *standings, const struct run_state *mirror
         bool is_known = run_granted_generation(mirrored, summary->claim) != 0 ||
                         run_find(mirrored, summary->id);
         if (is_known)
-            known_generation = max_u64(known_generation, standing_generation(mirrored, summary));
+            newest_known = max_u64(newest_known, known_generation(mirrored, summary));
         has_any |= is_known;
         standing->is_accepted |=
             is_known || (uid_is_set(own_claim) && uid_equal(summary->claim, own_claim));
@@ -149,7 +227,7 @@ void standings_judge(struct standings *standings, const struct run_state *mirror
         left -= standing->exists;
     }
     standings->is_current =
-        mirrored->checkpoints.count == 0 || known_generation >= mirrored->generation;
+        mirrored->checkpoints.count == 0 || newest_known >= mirrored->generation;
 }
 
 struct mirror_query {
@@ -175,13 +253,19 @@ int standings_read(struct standings *out, ckpt_store *local, ckpt_store *remote,
                          &(struct mirror_query){out, run, own_claim}, NULL);
 }
 
+const struct standing *standings_last_set_aside(const struct standings *standings)
+{
+    const struct standing *last = NULL;
+    VEC_EACH (standing, &standings->all)
+        last = standing->is_set_aside && !standing->is_discarded ? standing : last;
+    return last;
+}
+
 int standings_warn(ckpt_store *local, ckpt_store *remote, const char *run)
 {
     struct standings standings;
     int rc = standings_read(&standings, local, remote, run, (struct uid){0});
-    const struct standing *last = NULL;
-    VEC_EACH (standing, &standings.all)
-        last = standing->is_set_aside && !standing->is_discarded ? standing : last;
+    const struct standing *last = standings_last_set_aside(&standings);
     if (rc == CKPT_OK && last && !last->is_marked)
         store_warn(local,
                    "%s@%" PRId64 " (%.8s) in %s is not part of the history that the mirror has: it "

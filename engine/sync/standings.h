@@ -13,6 +13,7 @@
 struct standing {
     struct summary summary; /* without its strings and metrics */
     struct standing *parent;
+    uint64_t since, until;  /* the local records that added it, and removed it or 0 */
     bool exists, is_marked; /* as diverged, in the local log */
     bool is_accepted;       /* it, or a descendant, is in the mirror or has a claim there */
     bool is_set_aside;
@@ -42,7 +43,11 @@ int standings_warn(ckpt_store *local, ckpt_store *remote, const char *run);
 
 bool standings_set_aside(const struct standings *standings, struct uid id);
 
-/* The generation that a local checkpoint has, or would get, in the mirror. */
-uint64_t standing_generation(const struct run_state *mirrored, const struct summary *summary);
+/* Of those that were not removed everywhere; or NULL. */
+const struct standing *standings_last_set_aside(const struct standings *standings);
+
+/* Gives a local checkpoint the generation that it has, or would get, in the mirror. */
+void standings_place(struct summary *summary, const struct standings *standings,
+                     const struct run_state *mirrored);
 
 #endif

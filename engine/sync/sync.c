@@ -209,8 +209,10 @@ static struct copy_options copy_options_for(const char *run, const struct list_i
                                             bool prunes)
 {
     struct copy_options options = {.run = run, .base_run = "", .prunes = prunes};
-    if (there)
+    if (there) {
         options.replaced_save = there->save;
+        options.restores = there->info.state == CKPT_STATE_REMOVED;
+    }
     return options;
 }
 
@@ -270,7 +272,9 @@ static int copy_with_bases(const struct run_pair *pair, const struct list_item *
 static int needs_sending(bool *needs, struct run_pair *pair, const struct list_item *there)
 {
     const struct syncer *syncer = pair->syncer;
-    *needs = !there || there->info.state == CKPT_STATE_DAMAGED;
+    *needs = !there || there->info.state == CKPT_STATE_DAMAGED ||
+             (syncer->is_mirror && there->info.state == CKPT_STATE_REMOVED &&
+              syncer->wants(syncer->arg, there));
     if (*needs || syncer->is_mirror)
         return CKPT_OK;
     bool present = !syncer->only;
@@ -378,7 +382,8 @@ static int each_checkpoint(struct run_pair *pair,
     return CKPT_OK;
 }
 
-static int sync_pair(struct run_pair *pair)
+/* Metrics and tags go first, because a mirror applies retention by them. */
+static int pair_labels(struct run_pair *pair)
 {
     struct syncer *syncer = pair->syncer;
     unsigned flags = CKPT_LIST_REMOVED | LIST_ATTACHMENTS;
@@ -387,18 +392,23 @@ static int sync_pair(struct run_pair *pair)
     VEC_EACH (item, &pair->there->checkpoints)
         TRY(map_put(&pair->known, &item->description.summary.id, sizeof(struct uid), item));
     TRY(each_checkpoint(pair, drop_stale_tags));
-    /* Metrics and tags go first, because a mirror applies retention by them. */
-    TRY(syncer->attachments_only ? CKPT_OK : each_checkpoint(pair, update_labels));
+    return syncer->attachments_only ? CKPT_OK : each_checkpoint(pair, update_labels);
+}
+
+static int sync_pair(struct run_pair *pair)
+{
+    struct syncer *syncer = pair->syncer;
+    TRY(pair_labels(pair));
     TRY(each_checkpoint(pair, sync_weights));
     TRY(each_checkpoint(pair, sync_attachments));
     /* What was found there already may be the last record of a copy that was killed. */
     return log_look_synced(&syncer->copier.to->log, NULL, NULL, &syncer->meter->cancel);
 }
 
-int sync_run(struct syncer *syncer, const char *run)
+static int with_pair(struct syncer *syncer, const char *run, int (*work)(struct run_pair *pair))
 {
     struct run_pair pair = {.syncer = syncer, .run = run, .as = syncer->as ? syncer->as : run};
-    int rc = sync_pair(&pair);
+    int rc = work(&pair);
     object_inventory_free(&pair.inventory);
     map_free(&pair.known);
     ckpt_list_free(pair.here);
@@ -406,9 +416,29 @@ int sync_run(struct syncer *syncer, const char *run)
     return rc;
 }
 
+int sync_run(struct syncer *syncer, const char *run)
+{
+    return with_pair(syncer, run, sync_pair);
+}
+
+int sync_labels(struct syncer *syncer, const char *run)
+{
+    const struct uid *only = syncer->only;
+    syncer->only = NULL;
+    int rc = with_pair(syncer, run, pair_labels);
+    syncer->only = only;
+    return rc;
+}
+
 int sync_item(struct syncer *syncer, const struct list_item *item)
 {
     const char *run = item->description.run;
     struct run_pair pair = {.syncer = syncer, .run = run, .as = run};
-    return copy_with_bases(&pair, item, copy_options_for(run, NULL, true));
+    int rc = run_identity_find(&pair.there, syncer->copier.to, item->description.summary.id,
+                               &syncer->meter->cancel);
+    const struct list_item *there = rc == CKPT_OK ? pair.there->checkpoints.items : NULL;
+    if (rc == CKPT_OK && (!there || there->info.state != CKPT_STATE_LIVE))
+        rc = copy_with_bases(&pair, item, copy_options_for(run, there, true));
+    ckpt_list_free(pair.there);
+    return rc;
 }

@@ -33,6 +33,9 @@ struct syncer {
 
 int sync_run(struct syncer *syncer, const char *run);
 
+/* Only the metrics and tags of what both stores have, whatever `only` says. */
+int sync_labels(struct syncer *syncer, const char *run);
+
 /* Copies one that no list has yet, such as a held share, with its bases. */
 int sync_item(struct syncer *syncer, const struct list_item *item);
 
