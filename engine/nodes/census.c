@@ -44,7 +44,7 @@ static int report_checkpoint(struct census *census, const struct state *state,
 {
     TRY(history_report_add(&census->own, state, run, checkpoint));
     census->own.items.items[census->own.items.count - 1].is_edited =
-        checkpoint->changed_at > max_u64(checkpoint->references.since, census->nodes->counted_at);
+        nodes_see_edit(census->nodes, checkpoint);
     return CKPT_OK;
 }
 
@@ -207,6 +207,30 @@ int census_take(struct nodes *nodes, int status, struct census_save *save)
     history_report_free(&census.result);
     map_free(&census.known);
     return rc;
+}
+
+struct edit_query {
+    const struct nodes *nodes;
+    uint64_t any;
+};
+
+static int look_for_edits(void *arg, struct state *state)
+{
+    struct edit_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->nodes->run));
+    query->any = nodes_see_any_edit(query->nodes, run);
+    return CKPT_OK;
+}
+
+int census_is_due(bool *is_due, struct nodes *nodes)
+{
+    struct edit_query query = {.nodes = nodes};
+    int rc =
+        nodes->map.place == 0 ? log_look(&nodes->disk->log, look_for_edits, &query, NULL) : CKPT_OK;
+    TRY(group_max(nodes->group, node_blame(nodes->disk, rc), &query.any));
+    *is_due = query.any;
+    return CKPT_OK;
 }
 
 static int look_at_deliveries(void *arg, struct state *state)

@@ -26,7 +26,10 @@ struct census_save {
  * result. */
 int census_take(struct nodes *nodes, int status, struct census_save *save);
 
-/* Collective. The same for a job that is about to choose a checkpoint: it first brings each disk's
+/* Collective. Whether a checkpoint has been scored or tagged on some disk since the last. */
+int census_is_due(bool *is_due, struct nodes *nodes);
+
+/* Collective. A census for a job that is about to choose a checkpoint: it first brings each disk's
  * log up to what that disk has, and looks for the shares that drains have left in the mirror. */
 int census_take_afresh(struct nodes *nodes);
 

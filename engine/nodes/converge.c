@@ -13,7 +13,8 @@ struct convergence {
     struct history_report policy;
     ckpt_list *history;
     struct map by_id;
-    bool has_appended, has_committed;
+    uint64_t number; /* of the record in hand */
+    bool has_appended, has_committed, is_outdated;
 };
 
 static const struct list_item *in_history(const struct convergence *convergence,
@@ -92,25 +93,31 @@ static int compose_removal(struct record *record, const struct convergence *conv
     return CKPT_OK;
 }
 
+static bool compose_policy(struct record *record, const struct history_report *policy,
+                           const struct run_state *run)
+{
+    return run_compose_policy(record, run, policy->has_policy ? &policy->policy : NULL,
+                              policy->has_job_policy ? &policy->job_policy : NULL);
+}
+
 static int compose_next(void *arg, struct state *state, struct record *record)
 {
     struct convergence *convergence = arg;
-    const struct history_report *policy = &convergence->policy;
     const struct run_state *run;
     TRY(state_read_run(&run, state, convergence->nodes->run));
     convergence->has_appended = false;
-    if (run->generation > convergence->generation)
+    convergence->is_outdated = nodes_see_any_edit(convergence->nodes, run);
+    if (run->generation > convergence->generation || convergence->is_outdated)
         return CKPT_OK;
     record->run = convergence->nodes->run;
-    TRY(compose_held(record, convergence, run));
-    if (record->kind == RECORD_NONE &&
-        !run_compose_policy(record, run, policy->has_policy ? &policy->policy : NULL,
-                            policy->has_job_policy ? &policy->job_policy : NULL))
+    if (!compose_policy(record, &convergence->policy, run))
+        TRY(compose_held(record, convergence, run));
+    if (record->kind == RECORD_NONE)
         TRY(compose_labels(record, convergence, run));
     if (record->kind == RECORD_NONE)
         TRY(compose_removal(record, convergence, state, run));
     convergence->has_appended = record->kind != RECORD_NONE;
-    convergence->nodes->counted_at = state->number;
+    convergence->number = record->number;
     return CKPT_OK;
 }
 
@@ -129,9 +136,10 @@ static int converge(struct convergence *convergence)
     TRY(list_run(&convergence->history, nodes->history, nodes->run, CKPT_LIST_REMOVED, NULL));
     VEC_EACH (item, &convergence->history->checkpoints)
         TRY(map_put(&convergence->by_id, &item->description.summary.id, sizeof(struct uid), item));
-    do
+    do {
         TRY(store_append(nodes->disk, compose_next, convergence, NULL));
-    while (convergence->has_appended);
+        nodes->counted_at = convergence->has_appended ? convergence->number : nodes->counted_at;
+    } while (convergence->has_appended);
     return CKPT_OK;
 }
 
@@ -139,14 +147,36 @@ int converge_disk(struct nodes *nodes, uint64_t generation)
 {
     struct convergence convergence = {.nodes = nodes, .generation = generation};
     struct failure result = {0};
-    nodes->has_converged = failure_keep(&result, converge(&convergence)) == CKPT_OK;
-    if (convergence.has_committed && nodes->has_converged)
+    nodes->has_converged =
+        failure_keep(&result, converge(&convergence)) == CKPT_OK && !convergence.is_outdated;
+    if (convergence.has_committed && result.status == CKPT_OK)
         marker_note_commits(nodes->disk, true, NULL);
     store_after_change(nodes->disk);
     history_report_free(&convergence.policy);
     ckpt_list_free(convergence.history);
     map_free(&convergence.by_id);
     return failure_raise(&result);
+}
+
+static int compose_policy_alone(void *arg, struct state *state, struct record *record)
+{
+    const struct convergence *convergence = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, convergence->nodes->run));
+    record->run = convergence->nodes->run;
+    if (run->generation < convergence->generation)
+        compose_policy(record, &convergence->policy, run);
+    return CKPT_OK;
+}
+
+int converge_policy(struct nodes *nodes, uint64_t generation)
+{
+    struct convergence convergence = {.nodes = nodes, .generation = generation};
+    int rc = log_look(&nodes->history->log, look_at_policy, &convergence, NULL);
+    if (rc == CKPT_OK)
+        rc = store_append(nodes->disk, compose_policy_alone, &convergence, NULL);
+    history_report_free(&convergence.policy);
+    return rc;
 }
 
 struct dropped_save {

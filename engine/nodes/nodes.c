@@ -25,6 +25,22 @@ int node_blame(const ckpt_store *disk, int status)
     return fail(status, "node %s: %s%s", node_label(disk).text, ckpt_error_message(), advice);
 }
 
+bool nodes_see_edit(const struct nodes *nodes, const struct checkpoint_state *checkpoint)
+{
+    uint64_t stored_at = max_u64(checkpoint->added_at, checkpoint->references.since);
+    return checkpoint->changed_at > max_u64(stored_at, nodes->counted_at);
+}
+
+bool nodes_see_any_edit(const struct nodes *nodes, const struct run_state *run)
+{
+    bool any = false;
+    VEC_EACH (checkpoint, &run->checkpoints)
+        any |= checkpoint_exists(checkpoint) && nodes_see_edit(nodes, checkpoint);
+    VEC_EACH (held, &run->held_saves)
+        any |= nodes_see_edit(nodes, held);
+    return any;
+}
+
 /* `firsts` has the rank that each one's node elected. The nodes are numbered by their lowest. */
 static int arrange(struct node_map *map, const uint32_t *firsts, uint32_t *numbers,
                    const ckpt_comm *comm)
@@ -65,6 +81,17 @@ static int build_map(struct node_map *map, const struct rank_bytes *firsts, cons
     return rc;
 }
 
+/* Two ranks that took one disk for two would write their shares over each other. */
+static int confirm_election(const struct nodes *nodes, struct uid token, uint32_t first)
+{
+    uint32_t again;
+    TRY(signal_elect(&again, nodes->disk, token, nodes->group->comm.rank));
+    if (again == first)
+        return CKPT_OK;
+    return fail(CKPT_ECONFLICT, "the signal by which its ranks find each other was deleted: a "
+                                "cleanup does that if its clock is an hour ahead of theirs");
+}
+
 int nodes_find(struct nodes *nodes, struct uid token)
 {
     const ckpt_comm *comm = &nodes->group->comm;
@@ -76,8 +103,10 @@ int nodes_find(struct nodes *nodes, struct uid token)
     struct rank_bytes firsts;
     rc = group_collect(&firsts, nodes->group, node_blame(nodes->disk, rc),
                        (ckpt_bytes){&first, sizeof first});
-    if (rc == CKPT_OK)
-        rc = group_agree(nodes->group, build_map(&nodes->map, &firsts, comm));
+    if (rc == CKPT_OK) {
+        rc = may_write ? node_blame(nodes->disk, confirm_election(nodes, token, first)) : CKPT_OK;
+        rc = group_agree(nodes->group, rc == CKPT_OK ? build_map(&nodes->map, &firsts, comm) : rc);
+    }
     rank_bytes_free(&firsts);
     struct failure result = {0};
     failure_keep(&result, rc);

@@ -27,7 +27,7 @@ struct nodes {
 
     bool has_census;
     bool has_converged;   /* the disks have been made to follow the history */
-    uint64_t counted_at;  /* this disk's last record, at the last census or after that */
+    uint64_t counted_at;  /* this disk's last record, at the last census or convergence */
     ckpt_list *delivered; /* on rank 0: the single shares that the mirror was last seen to have */
     struct coverage coverage;
 };
@@ -46,6 +46,10 @@ static inline uint32_t node_size(const struct node_map *map, uint32_t node)
 {
     return map->starts[node + 1] - map->starts[node];
 }
+
+/* Whether it has been edited on this disk since the job's history last took that in. */
+bool nodes_see_edit(const struct nodes *nodes, const struct checkpoint_state *checkpoint);
+bool nodes_see_any_edit(const struct nodes *nodes, const struct run_state *run);
 
 /* "HOST:FOLDER". */
 struct message_text node_label(const ckpt_store *disk);

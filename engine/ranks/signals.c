@@ -228,6 +228,14 @@ int signal_find_hello(ckpt_store *store, struct uid token)
     return storage_stat(store->storage, key_of_signal(token, SIGNAL_HELLO).text, &size, NULL);
 }
 
+int signal_fail_deleted(const char *sought)
+{
+    return fail(CKPT_ECONFLICT,
+                "the signal by which the ranks find %s was deleted %d times: a cleanup "
+                "does that if its clock is an hour ahead of rank 0's",
+                sought, MOST_HELLOS);
+}
+
 void signal_remove(ckpt_store *store, struct uid save, const char *name)
 {
     struct object_key key = key_of_signal(save, name);

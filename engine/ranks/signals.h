@@ -31,6 +31,12 @@ int signal_await_outcome(struct transaction *transaction);
 int signal_put_hello(ckpt_store *store, struct uid token);
 int signal_find_hello(ckpt_store *store, struct uid token);
 
+enum {
+    MOST_HELLOS = 10 /* that are left, if each is deleted before the others have looked */
+};
+
+int signal_fail_deleted(const char *sought);
+
 /* Gives the first rank that made this call in this store, so ranks that get the same see the same.
  */
 int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank);

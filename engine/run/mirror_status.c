@@ -68,7 +68,7 @@ static void release_nothing(void *arg)
 int mirror_await_at_close(ckpt_run *run)
 {
     struct group *group = &run->group;
-    bool is_together = run_has_nodes(run) && run->saves > 0;
+    bool is_together = run_has_nodes(run) && (run->saves > 0 || run->mirror);
     if (is_together)
         settle_edits(run); /* each disk keeps its own, if this fails */
     if (run_has_nodes(run) && group->broken->status != CKPT_OK)

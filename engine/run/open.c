@@ -18,10 +18,6 @@ enum transport {
     BY_OWN_NCCL
 };
 
-enum {
-    MOST_HANDSHAKES = 10
-};
-
 /* What must be the same on every rank. */
 struct gather_settings {
     uint64_t transport, writers, window_bytes;
@@ -275,16 +271,13 @@ static int shake_hands_once(bool *sees_store, bool *hello_lost, ckpt_run *run, i
 
 static int shake_hands(bool *sees_store, ckpt_run *run, int status)
 {
-    for (int attempt = 0; attempt < MOST_HANDSHAKES; attempt++) {
+    for (int attempt = 0; attempt < MOST_HELLOS; attempt++) {
         bool hello_lost = false;
         TRY(shake_hands_once(sees_store, &hello_lost, run, status));
         if (!hello_lost)
             return CKPT_OK;
     }
-    return fail(CKPT_ECONFLICT,
-                "the signal by which the ranks find rank 0's store was deleted %d times: a cleanup "
-                "does that if its clock is an hour ahead of rank 0's",
-                MOST_HANDSHAKES);
+    return signal_fail_deleted("rank 0's store");
 }
 
 static int create_nccl(ckpt_run *run)

@@ -28,8 +28,16 @@ static int look_for_hello(const ckpt_run *run)
     return node_blame(run->store, rc);
 }
 
-/* Collective. Sets `*all` if the ranks that see the store are to send together. */
-static int find_uploaders(bool *all, ckpt_run *run, int status)
+/* The others' failure to find the hello means nothing unless it is still there after they looked.
+ */
+static int confirm_hello(bool *lost, ckpt_run *run)
+{
+    *lost = run->group.comm.rank == 0 &&
+            signal_find_hello(run->mirror_store, run->token) == CKPT_ENOTFOUND;
+    return group_any(&run->group, lost);
+}
+
+static int greet(bool *all, bool *hello_lost, ckpt_run *run, int status)
 {
     struct group *group = &run->group;
     bool leads = group->comm.rank == 0;
@@ -45,10 +53,24 @@ static int find_uploaders(bool *all, ckpt_run *run, int status)
     struct failure result = {0};
     int own = leads || run_is_blind(run) ? CKPT_OK : look_for_hello(run);
     *all = failure_keep(&result, group_agree(group, own)) == CKPT_OK;
+    if (result.status == CKPT_EINVAL)
+        TRY(confirm_hello(hello_lost, run));
     if (leads)
         signal_remove(run->mirror_store, run->token, SIGNAL_HELLO);
     return run_has_nodes(run) || group->broken->status != CKPT_OK ? failure_raise(&result)
                                                                   : CKPT_OK;
+}
+
+/* Collective. Sets `*all` if the ranks that see the store are to send together. */
+static int find_uploaders(bool *all, ckpt_run *run, int status)
+{
+    for (int attempt = 0; attempt < MOST_HELLOS; attempt++) {
+        bool hello_lost = false;
+        int rc = greet(all, &hello_lost, run, status);
+        if (!hello_lost)
+            return rc;
+    }
+    return signal_fail_deleted("the mirror");
 }
 
 static struct uploaders uploaders_of(const ckpt_run *run, bool all)

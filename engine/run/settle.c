@@ -93,13 +93,15 @@ static int decide(void *arg, struct census_save *save)
 
 /* ---- Every rank ---- */
 
-/* Whatever fails here, the shares are durable, and the next census finds them. */
+/* Whatever fails here, the shares are durable, and the next census finds them. No rank goes
+ * on before its disk has followed, since an edit of its own would stop that. */
 static void follow_history(ckpt_run *run)
 {
     if (run_leads_store(run) && converge_disk(&run->nodes, run->job.generation) != CKPT_OK) {
         node_blame(run->store, CKPT_EIO);
         store_warn(run->store, "retention is behind on %s", ckpt_error_message());
     }
+    group_agree(&run->group, CKPT_OK);
 }
 
 static int await_shares(bool *is_late, ckpt_run *run, int64_t timeout_ms)

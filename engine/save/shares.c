@@ -4,6 +4,7 @@
 #include "engine/nodes/census.h"
 #include "engine/nodes/spread.h"
 #include "engine/run/resolve.h"
+#include "engine/run/settle.h"
 
 /* One that cannot be put together has nothing to lose, as on one disk. */
 static int learn_predecessor(ckpt_run *run, size_t index, struct uid id)
@@ -30,6 +31,14 @@ static int catch_up(ckpt_run *run)
     for (size_t i = 0; i < COUNT_OF(ids); i++)
         TRY(uid_is_set(ids[i]) ? learn_predecessor(run, i, ids[i]) : CKPT_OK);
     return CKPT_OK;
+}
+
+/* The mirror may commit this save, and apply the policy, before the next census. */
+static int take_in_edits(ckpt_run *run)
+{
+    bool is_due = false;
+    TRY(run->mirror_store ? census_is_due(&is_due, &run->nodes) : CKPT_OK);
+    return is_due ? settle_edits(run) : CKPT_OK;
 }
 
 static int look_at_admission(void *arg, struct state *state)
@@ -99,7 +108,7 @@ int shares_admit(ckpt_save *save)
     struct group *group = &run->group;
     struct save_request *request = &save->transaction.request;
     TRY(coverage_check(&run->nodes.coverage, group, &save->plan));
-    TRY(run->job.generation == 0 ? catch_up(run) : CKPT_OK);
+    TRY(run->job.generation == 0 ? catch_up(run) : take_in_edits(run));
     struct buffer bytes = {0};
     int rc = group_broadcast(group, group->comm.rank == 0 ? admit(&bytes, run, request) : CKPT_OK,
                              &bytes);
@@ -107,6 +116,8 @@ int shares_admit(ckpt_save *save)
         rc = group_agree(group, remember(save, &bytes));
     buffer_free(&bytes);
     TRY(rc);
+    if (run->job.generation == 0 && run->mirror_store) /* it tells every node of the policy */
+        TRY(census_take(&run->nodes, CKPT_OK, NULL));
     run->job = request->job;
     mirror_claim(run->mirror, request);
     const struct node_map *map = &run->nodes.map;

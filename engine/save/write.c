@@ -6,6 +6,7 @@
  * thread runs no collectives: the ranks hear from each other through the store. However the save
  * ends, the capture is stopped, or the caller would wait for room in the ring for ever. */
 #include "engine/admin/mirror_link.h"
+#include "engine/nodes/converge.h"
 #include "engine/pipeline/encoder.h"
 #include "engine/ranks/collect_parts.h"
 #include "engine/ranks/signals.h"
@@ -111,16 +112,18 @@ static int check_takeover_early(ckpt_save *save)
                                        &save->transaction.meter->cancel);
 }
 
-/* A job's first save records the run's mirror on each disk, before there is anything to send. */
+/* A job's first save records the run's mirror on each disk, before there is anything to send. A
+ * node's disk also gets the policy, since a drain may be the first to send its share. */
 static int link_mirror(const ckpt_save *save)
 {
-    const ckpt_run *run = save->run;
+    ckpt_run *run = save->run;
     const struct save_request *request = &save->transaction.request;
     if (!run->mirror || request->job.has_saved)
         return CKPT_OK;
-    return run_has_nodes(run)
-               ? mirror_link_write(run->store, run->name, store_address(run->mirror_store), NULL, 0)
-               : mirror_link(run->mirror, request->job.last);
+    if (!run_has_nodes(run))
+        return mirror_link(run->mirror, request->job.last);
+    TRY(converge_policy(&run->nodes, request->job.generation));
+    return mirror_link_write(run->store, run->name, store_address(run->mirror_store), NULL, 0);
 }
 
 /* The ranks whose parts this one's store is to have. */

@@ -311,8 +311,10 @@ static int insert(struct checkpoint_state **out, struct run_state *run,
 
 static int apply_hold(struct run_state *run, const struct record *record)
 {
-    struct checkpoint_state added = {
-        .changed_at = record->number, .root = record->root, .references.save = record->save};
+    struct checkpoint_state added = {.added_at = record->number,
+                                     .changed_at = record->number,
+                                     .root = record->root,
+                                     .references.save = record->save};
     TRY(summary_copy(&added.summary, &record->description.summary, &run->arena));
     TRY(VEC_PUSH(&run->held_saves, added));
     return copy_packs(&run->held_saves.items[run->held_saves.count - 1].references, record->packs,
@@ -439,8 +441,10 @@ static int apply_to_id(struct run_state *run, struct uid id, const struct record
     if (checkpoint)
         return apply_to_checkpoint(run, checkpoint, record);
     checkpoint = record->kind == RECORD_UPDATE ? run_find_stored(run, id) : NULL;
-    return checkpoint ? metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena)
-                      : CKPT_OK;
+    if (!checkpoint)
+        return CKPT_OK;
+    checkpoint->changed_at = record->number;
+    return metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena);
 }
 
 int run_apply(struct run_state *run, const struct record *record)

@@ -247,7 +247,11 @@ bool op_join_work(ckpt_op *op, int64_t timeout_ms)
 
 int op_work_result(ckpt_op *op)
 {
-    return failure_raise(op_is_stuck(op) ? &op->given_up : &op->work_result);
+    pthread_mutex_lock(&op->lock);
+    bool own =
+        op->has_worked && (op->given_up.status == CKPT_OK || op->work_result.status == CKPT_OK);
+    pthread_mutex_unlock(&op->lock);
+    return failure_raise(own ? &op->work_result : &op->given_up);
 }
 
 /* Of work that is over. Having been given up on, it keeps that result unless it succeeded after

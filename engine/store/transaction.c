@@ -209,6 +209,11 @@ static int compose_abort(void *arg, struct state *state, struct record *out)
     struct save_request *request = &context->transaction->request;
     struct run_state *run;
     TRY(state_find_run(&run, state, request->description.run));
+    /* A share that is held may have gone to the mirror, so only all the nodes can drop it. */
+    context->has_committed =
+        run && request->purpose == SAVE_FOR_SHARE && run_find_held(run, request->save);
+    if (context->has_committed)
+        return CKPT_OK;
     context->has_committed = run && run_has_committed(run, request->save);
     if (context->has_committed)
         request->description.summary.id = find_committed_id(request, run);
