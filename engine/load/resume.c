@@ -60,8 +60,9 @@ static int note_missing_share(struct resume_context *context, const struct list_
     TRY(resolve_newest_share(&newest, run));
     const struct list_item *share = resolution_item(&newest);
     int rc = CKPT_OK;
-    if (share && (!chosen || (share->info.step > chosen->info.step &&
-                              share->info.generation >= chosen->info.generation)))
+    if (share &&
+        (!chosen || (share->info.step >= chosen->info.step &&
+                     summary_is_after(&share->description.summary, &chosen->description.summary))))
         rc = fail(CKPT_ECORRUPT, "%s was saved by %" PRIu32 " nodes, and some of its shares are %s",
                   list_item_label(share).text, share->info.share_count,
                   run->mirror_store ? "neither on this job's disks nor in the mirror"
@@ -122,9 +123,11 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
     TRY(choose_untried(resolution, context));
     const struct list_item *item = resolution_item(resolution);
     /* A predecessor that is still alive may have rotated the checkpoint away under the load. If it
-     * is still the newest, then what was not found is one of its entries. */
+     * is still the newest, then what was not found is one of its entries, unless the nodes were
+     * reading the mirror's copy, which may have been sent again. */
+    bool has_copies = run_has_nodes(context->run) && context->run->mirror_store;
     if (context->last_failure.status == CKPT_ENOTFOUND &&
-        (!item || uid_equal(item->save, context->last_save)))
+        (!item || (!has_copies && uid_equal(item->save, context->last_save))))
         return failure_raise(&context->last_failure);
     TRY(note_missing_share(context, item));
     if (item && context->options.mode == CKPT_RESUME_FRESH)
@@ -141,6 +144,7 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
                     "run \"%s\" has checkpoints, but none of them loads (finish copying the store, "
                     "or try `chunkpoint repair`, with --from if there is a copy): %s",
                     name, context->damage.message);
+    TRY(resolve_check_none_set_aside(context->run));
     TRY(in_both_stores(context, check_fresh_start));
     if (context->start_from) {
         context->has_forked = true;
