@@ -99,7 +99,7 @@ ckpt_comm comm_join(struct network *all, uint32_t rank, uint32_t world_size)
     endpoint->all = all;
     endpoint->rank = rank;
     endpoint->world_size = world_size;
-    bool fans = world_size == MOST_RANKS;
+    bool fans = world_size % 3 == 0;
     return (ckpt_comm){.struct_size = sizeof(ckpt_comm),
                        .rank = rank,
                        .world_size = world_size,

@@ -8,7 +8,7 @@
 #include <chunkpoint/comm.h>
 
 enum {
-    MOST_RANKS = 3
+    MOST_RANKS = 6
 };
 
 /* Messages from one rank to another, each after its size. */

@@ -1,11 +1,14 @@
-/* A seeded simulation of many processes that use one store through the real engine.
+/* A seeded simulation of many processes that use one store through the real engine, or with
+ * --cluster the disks of several nodes and their mirror.
  *
- *     chunkpoint_simulation [--trace] [--tally] [--defect NAME] FIRST_SEED [COUNT]
+ *     chunkpoint_simulation [--cluster] [--trace] [--tally] [--defect NAME] FIRST_SEED [COUNT]
  *
  * It stops at the first seed that breaks an invariant. A seed replays exactly, and --trace shows
  * each of its steps. With --tally it also fails if the seeds leave something untried. */
 #include "tests/simulation/actors.h"
 #include "tests/simulation/archive.h"
+#include "tests/simulation/cluster/facts.h"
+#include "tests/simulation/cluster/scenario.h"
 #include "tests/simulation/harm.h"
 #include "tests/simulation/model.h"
 #include "tests/simulation/operator.h"
@@ -114,23 +117,24 @@ static void simulate(void)
 
 static int usage(void)
 {
-    fprintf(
-        stderr,
-        "usage: chunkpoint_simulation [--trace] [--tally] [--defect NAME] FIRST_SEED [COUNT]\n");
+    fprintf(stderr, "usage: chunkpoint_simulation [--cluster] [--trace] [--tally] [--defect NAME] "
+                    "FIRST_SEED [COUNT]\n");
     return 2;
 }
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {{"trace", no_argument, NULL, 't'},
+    static const struct option options[] = {{"cluster", no_argument, NULL, 'n'},
+                                            {"trace", no_argument, NULL, 't'},
                                             {"tally", no_argument, NULL, 'c'},
                                             {"defect", required_argument, NULL, 'd'},
                                             {0}};
-    bool prints_trace = false, tallies = false;
+    bool prints_trace = false, tallies = false, is_cluster = false;
     size_t planted = NO_DEFECT;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         prints_trace |= option == 't';
         tallies |= option == 'c';
+        is_cluster |= option == 'n';
         while (option == 'd' && planted < COUNT_OF(defects) &&
                strcmp(optarg, defects[planted]) != 0)
             planted++;
@@ -148,12 +152,16 @@ int main(int argc, char **argv)
     store_register((enum defect)planted);
     for (uint64_t seed = first; seed < first + count; seed++) {
         world_begin(seed, prints_trace);
-        simulate();
+        if (is_cluster)
+            cluster_simulate();
+        else
+            simulate();
         printf("seed %" PRIu64 " passes: %" PRIu64 " records, %d checkpoints, trace %016" PRIx64
                "\n",
-               seed, model_last_record(), model_checkpoint_count(), world_hash());
+               seed, is_cluster ? facts.record_count : model_last_record(),
+               is_cluster ? (int)facts.versions.count : model_checkpoint_count(), world_hash());
     }
-    if (!tallies || tally_report())
+    if (!tallies || tally_report(is_cluster))
         return 0;
     printf("something that is counted above never happened\n");
     return 1;

@@ -54,8 +54,8 @@ static ckpt_piece piece_of(unsigned which, uint32_t rank, uint32_t world_size)
                                    : &shape.optimizer;
     if (which == WEIGHTS) {
         made.flags = CKPT_PIECE_FLAT;
-        made.count = shape.weights / world_size;
-        made.first = rank * made.count;
+        made.first = shape.weights / 4 * rank / world_size * 4;
+        made.count = shape.weights / 4 * (rank + 1) / world_size * 4 - made.first;
     }
     made.size = (uint64_t)(made.count ? made.count : *made.shape) * sizeof(uint32_t);
     return made;

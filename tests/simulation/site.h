@@ -9,7 +9,9 @@ enum site {
     HOME,    /* where the jobs save */
     COPY,    /* made from it file by file */
     ARCHIVE, /* made from it by syncs */
-    SITES
+    MIRROR,  /* of a cluster */
+    DISK,    /* the first of its nodes' */
+    SITES = DISK + 5
 };
 
 struct file {

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "tests/simulation/archive.h"
+#include "tests/simulation/cluster/holdings.h"
 #include "tests/simulation/model.h"
 
 #include <chunkpoint/backend.h>
@@ -9,17 +10,30 @@
 #include <string.h>
 #include <xxhash.h>
 
-const char *const store_addresses[SITES] = {"simulated://home", "simulated://copy",
-                                            "simulated://archive"};
+const char *const store_addresses[SITES] = {
+    "simulated://home",   "simulated://copy",  "simulated://archive",
+    "simulated://mirror", "simulated://disk4", "simulated://disk5",
+    "simulated://disk6",  "simulated://disk7", "simulated://disk8"};
 
 static struct weather today;
 static enum defect planted;
 static bool troubled;
+static struct refusal {
+    int status;
+    int64_t until;
+} refusals[SITES];
 
 void store_set_weather(struct weather conditions)
 {
     today = conditions;
     troubled = false;
+    memset(refusals, 0, sizeof refusals);
+}
+
+void store_refuse(enum site where, int status, int64_t until)
+{
+    store_note_trouble(status == CKPT_ENOSPACE ? "a disk fills" : "a disk turns read-only");
+    refusals[where] = (struct refusal){status, until};
 }
 
 const struct weather *store_weather(void)
@@ -44,7 +58,7 @@ void store_note_trouble(const char *what)
 struct change {
     enum site where;
     struct object_key key;
-    bool removes, if_absent;
+    bool removes, if_absent, is_essential;
     struct buffer bytes;
     struct process *sender;
     struct request *request; /* what the sender was doing then */
@@ -61,6 +75,7 @@ static int apply_removal(const struct change *sent)
         model_see_removal(key, sent->sender);
     if (sent->where == ARCHIVE)
         archive_see_removal(key);
+    require(!holdings_need(sent->where, key), "%s was deleted, and a checkpoint needs it", key);
     site_drop(sent->where, key);
     return CKPT_OK;
 }
@@ -69,7 +84,7 @@ static void show_record(const struct change *sent)
 {
     static const char *const kinds[] = {"",        "begin",  "commit", "abort", "update",
                                         "policy",  "remove", "damage", "sweep", "reset",
-                                        "release", "hold",   "clear"};
+                                        "release", "hold",   "clear",  "mirror"};
     struct record news;
     require(record_decode(&news, &sent->bytes) == CKPT_OK, "%s", ckpt_error_message());
     world_trace(kinds[news.kind], uid_is_set(news.save) ? uid_hex(news.save).text : "",
@@ -78,7 +93,10 @@ static void show_record(const struct change *sent)
         model_see_record(&news, sent->sender, sent->request);
     if (sent->where == ARCHIVE)
         archive_see_record(&news, sent->request);
-    ledger_see_record(sent->where, &news);
+    if (sent->where >= MIRROR)
+        holdings_see_record(sent->where, &news, sent->sender);
+    else
+        ledger_see_record(sent->where, &news);
     record_free(&news);
 }
 
@@ -103,7 +121,7 @@ static int apply_put(struct change *sent)
     world_trace("put", key, XXH3_64bits(sent->bytes.data, sent->bytes.size));
     if (key_record_number(key))
         show_record(sent);
-    if (kind == SAVE_ROOT)
+    if (kind == SAVE_ROOT && sent->where < MIRROR)
         ledger_see_root(sent->where, &sent->bytes, sent->sender);
     require(!before || before->rotten || !model_follows(sent->where) || !model_needs(key) ||
                 same_bytes(&before->bytes, &sent->bytes),
@@ -154,10 +172,16 @@ static int travel(bool is_append)
                                                 : CKPT_OK;
 }
 
-static int reach_store(bool is_append, const ckpt_call *call)
+static int reach_store(const enum site *where, bool is_append, const ckpt_call *call)
 {
     TRY(travel(is_append));
     TRY(ckpt_call_check(call));
+    const struct process *process = process_self();
+    if (*where == MIRROR && world_now() >= process->mirror_lost_at &&
+        world_now() < process->mirror_back_at) {
+        store_note_trouble("the mirror is out of reach");
+        return fail(CKPT_ETEMPORARY, "the mirror is out of reach");
+    }
     if (!strikes(today.failure, is_append, "a call fails"))
         return CKPT_OK;
     return one_in(2) ? fail(CKPT_ETEMPORARY, "the store is busy")
@@ -186,7 +210,11 @@ static void *arrive_late(void *arg)
 static int deliver(struct change *sent, const ckpt_call *call)
 {
     uint64_t number = sent->removes ? 0 : key_record_number(sent->key.text);
-    TRY(reach_store(number, call));
+    TRY(reach_store(&sent->where, number, call));
+    struct refusal refusal = refusals[sent->where];
+    if (world_now() < refusal.until &&
+        (refusal.status == CKPT_EACCESS || !(sent->removes || sent->is_essential)))
+        return fail(refusal.status, "the disk refuses changes");
     if (!sent->removes && strikes(8 * today.failure, number, "the disk is full")) {
         *(sent->sender->job ? &sent->sender->job->met_full_disk : &sent->sender->met_full_disk) =
             true;
@@ -209,6 +237,8 @@ static int deliver(struct change *sent, const ckpt_call *call)
                                                        : fail(CKPT_EUNKNOWN, "there was no reply");
     if (rc == CKPT_OK && number && model_follows(sent->where))
         model_see_sync(number);
+    if (rc == CKPT_OK && number)
+        holdings_see_sync(sent->where, number);
     return rc;
 }
 
@@ -225,11 +255,13 @@ static struct change change_of(const enum site *where, const char *key)
 static int simulated_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                           const ckpt_call *call)
 {
-    static enum site sites[] = {HOME, COPY, ARCHIVE};
+    static enum site sites[SITES];
     (void)arg;
-    for (size_t i = 0; i < SITES; i++)
-        if (strcmp(address, store_addresses[i]) == 0)
-            *self = &sites[i];
+    for (enum site site = HOME; site < SITES; site++) {
+        sites[site] = site;
+        if (strcmp(address, store_addresses[site]) == 0)
+            *self = &sites[site];
+    }
     traits->caps = CKPT_CAP_WRITE;
     traits->concurrency = 1 + (uint32_t)random_below(2);
     traits->retry_ms = one_in(2) ? 0 : 1 + (int64_t)random_below(100);
@@ -246,6 +278,7 @@ static int simulated_put(void *self, const char *key, const ckpt_bytes *parts, s
 {
     struct change sent = change_of(self, key);
     sent.if_absent = flags & CKPT_PUT_IF_ABSENT;
+    sent.is_essential = flags & CKPT_PUT_ESSENTIAL;
     for (size_t i = 0; i < count; i++)
         buffer_put(&sent.bytes, parts[i].data, parts[i].size);
     int rc = deliver(&sent, call);
@@ -267,7 +300,7 @@ static int simulated_remove(void *self, const char *const *keys, size_t count,
 static int look_up(const struct file **file, const enum site *where, const char *key,
                    const ckpt_call *call)
 {
-    TRY(reach_store(false, call));
+    TRY(reach_store(where, false, call));
     struct process *process = process_self();
     *file = site_find(*where, key);
     if (process->denied_record && process->denied_record == key_record_number(key)) {
@@ -306,8 +339,9 @@ static int simulated_stat(void *self, const char *key, uint64_t *size, const ckp
 static int simulated_list(void *self, const char *prefix, const char *after, ckpt_list_fn found,
                           void *arg, const ckpt_call *call)
 {
-    TRY(reach_store(false, call));
-    int64_t seen_until = world_now() - any_time_up_to(today.listing_lag);
+    TRY(reach_store(self, false, call));
+    bool is_local = *(enum site *)self >= DISK;
+    int64_t seen_until = world_now() - any_time_up_to(is_local ? 0 : today.listing_lag);
     world_trace("list", prefix, 0);
     struct object_key last;
     snprintf(last.text, sizeof last.text, "%s", strcmp(after, prefix) > 0 ? after : prefix);
@@ -319,17 +353,19 @@ static int simulated_list(void *self, const char *prefix, const char *after, ckp
         if (next->put_at <= seen_until || next->writer == process_self() || one_in(4))
             TRY(found(arg, last.text, next->bytes.size));
         if (one_in(16))
-            TRY(reach_store(false, call));
+            TRY(reach_store(self, false, call));
     }
 }
 
 static int simulated_sync(void *self, const char *key, const ckpt_call *call)
 {
-    TRY(reach_store(false, call));
+    TRY(reach_store(self, false, call));
     world_trace("sync", key, 0);
     if (key_record_number(key) && model_follows(*(enum site *)self) &&
         planted != DEFECT_SKIPS_SYNCS)
         model_see_sync(key_record_number(key));
+    if (planted != DEFECT_SKIPS_SYNCS)
+        holdings_see_sync(*(enum site *)self, key_record_number(key));
     return reply(CKPT_OK);
 }
 

@@ -40,6 +40,9 @@ void store_register(enum defect flaw);
 void store_set_weather(struct weather conditions);
 const struct weather *store_weather(void);
 
+/* Until then, the site refuses changes with CKPT_ENOSPACE or CKPT_EACCESS. */
+void store_refuse(enum site where, int status, int64_t until);
+
 /* Whether anything has gone wrong since the weather was set, which excuses a failure. */
 bool store_is_troubled(void);
 void store_note_trouble(const char *what);

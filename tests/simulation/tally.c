@@ -9,7 +9,7 @@ static struct {
     unsigned long count;
 } events[] = {
 #define X(name, text) {text, 0},
-    EVENTS(X)
+    EVENTS(X) CLUSTER_EVENTS(X)
 #undef X
 };
 
@@ -18,10 +18,11 @@ void tally(enum event event, bool happens)
     events[event].count += happens;
 }
 
-bool tally_report(void)
+bool tally_report(bool of_clusters)
 {
     bool all = true;
-    for (size_t i = 0; i < COUNT_OF(events); i++) {
+    size_t end = of_clusters ? COUNT_OF(events) : NODES_SAVE;
+    for (size_t i = of_clusters ? NODES_SAVE : 0; i < end; i++) {
         fprintf(stderr, "%9lu  %s\n", events[i].count, events[i].text);
         all &= events[i].count > 0;
     }

@@ -39,15 +39,43 @@
     X(SYNC_PRUNES, "a sync prunes")                                    \
     X(SYNC_RESTORES, "a sync restores what the archive had removed or lost")
 
+#define CLUSTER_EVENTS(X)                                                           \
+    X(NODES_SAVE, "several nodes save a checkpoint")                                \
+    X(NODES_REPEAT, "several nodes save a step again with the same contents")       \
+    X(NODES_REUSE, "a share reuses a chunk")                                        \
+    X(LATE_METRIC, "a rank on another node than rank 0's scores a checkpoint")      \
+    X(MIRRORED, "a checkpoint is reported as mirrored")                             \
+    X(MIRRORED_EARLY, "the mirror commits a save before any node has")              \
+    X(SHARE_ROTATES, "a policy removes a share")                                    \
+    X(MIRROR_ROTATES, "the mirror's policy removes a checkpoint")                   \
+    X(RESUME_REORDERED, "a job resumes on the same disks in another order")         \
+    X(RESUME_MIXED, "a job resumes from disks and the mirror together")             \
+    X(RESUME_ELSEWHERE, "a job resumes on wholly new disks")                        \
+    X(RESUME_RESHARDED, "a job resumes at another world size")                      \
+    X(RESUME_UNACKNOWLEDGED, "a job resumes a save that was never acknowledged")    \
+    X(RESUME_WITHOUT_EXCHANGE, "several nodes resume without an exchange function") \
+    X(RESUME_FALLS_BACK, "a resume falls back for a missing share")                 \
+    X(RESUME_REFUSED, "a resume refuses to start afresh")                           \
+    X(SET_ASIDE, "a stale disk's checkpoint is set aside")                          \
+    X(FENCED, "a job is fenced")                                                    \
+    X(YIELDED, "a job that could not reach the mirror yields")                      \
+    X(DISK_REFUSES, "a save fails on a full or read-only disk")                     \
+    X(DISK_WIPED, "a disk that holds a checkpoint is wiped")                        \
+    X(DELIVERED, "a drain delivers a share")                                        \
+    X(DRAIN_COMMITS, "a drain joins the shares of a checkpoint")                    \
+    X(DRAIN_BESIDE_JOB, "a drain commits while a successor is running")             \
+    X(SENT_AGAIN, "a checkpoint that has lost a pack in the mirror is sent again")  \
+    X(REMOVED_EVERYWHERE, "a checkpoint is removed everywhere")
+
 enum event {
 #define X(name, text) name,
-    EVENTS(X)
+    EVENTS(X) CLUSTER_EVENTS(X)
 #undef X
 };
 
 void tally(enum event event, bool happens);
 
-/* Prints the counts to stderr, and gives whether each is above 0. */
-bool tally_report(void);
+/* Prints the counts of one kind of scenario to stderr, and gives whether each is above 0. */
+bool tally_report(bool of_clusters);
 
 #endif

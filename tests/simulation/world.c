@@ -15,7 +15,7 @@
 #pragma weak __sanitizer_finish_switch_fiber
 
 enum {
-    MOST_PROCESSES = 48,
+    MOST_PROCESSES = 160,
     MOST_FIBERS = 512,
     STACK_BYTES = 512 << 10,
     GUARD_BYTES = 64 << 10,

@@ -25,6 +25,7 @@ struct process {
     bool dead;
     bool doomed; /* to die once its next put has arrived, and before that is durable */
     int64_t stopped_until, cut_off_until;
+    int64_t mirror_lost_at, mirror_back_at; /* in between, it reaches only its disk */
     int64_t wall_offset, steady_offset;
     uint64_t denied_record; /* whose next read gives a cached "not found" */
 };
