@@ -156,13 +156,14 @@ static bool was_never_whole(const struct tally *tally, const struct counted_chec
     return present >= summary->share.count || has_every_share(counted);
 }
 
+/* To leave out what the history has would remove it, and its job may still be writing it. */
 static bool enters_history(const struct counting *counting,
                            const struct counted_checkpoint *counted)
 {
     const struct census_save *save = counting->save;
-    return !was_never_whole(counting->tally, counted) &&
-           !(save &&
-             uid_equal(counted->item.description.summary.id, save->description->summary.id));
+    struct uid id = counted->item.description.summary.id;
+    return (run_find(counting->before, id) || !was_never_whole(counting->tally, counted)) &&
+           !(save && uid_equal(id, save->description->summary.id));
 }
 
 static int count_tags(const struct counting *counting, const struct history_item *item)

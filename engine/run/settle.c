@@ -163,7 +163,8 @@ static void conclude(ckpt_run *run, const struct verdict *verdict, const struct 
         run_note_commit(run, request, run->in_flight, run->unsettled.submitted_us);
         if (run_leads_store(run) && !verdict->drops_shares)
             repair_after_save(run->store, request->save, &run->repaired, op_meter(run->in_flight));
-    } else if (outcome->status == CKPT_ECONFLICT && uid_equal(summary->claim, request->save)) {
+    } else if (outcome->status == CKPT_ECONFLICT && verdict->drops_shares &&
+               uid_equal(summary->claim, request->save)) {
         run->job.generation = 0; /* another job took the same one on some disk */
     }
     if (failure_raise(outcome) != CKPT_OK)

@@ -64,6 +64,13 @@ static int compose_policy(void *arg, struct state *state, struct record *record)
     return admit_policy_alone(request, run, record);
 }
 
+/* The history may lack a save whose outcome is unknown, and find it whole later. */
+static void follow_unsettled(struct summary *summary, const struct summary *before)
+{
+    if (uid_equal(before->claim, summary->claim) && before->step == summary->step)
+        summary->revision = (uint32_t)max_u64(summary->revision, before->revision + 1);
+}
+
 /* The begin comes last, since it raises the run's generation. */
 static int admit(struct buffer *bytes, ckpt_run *run, struct save_request *request)
 {
@@ -75,6 +82,7 @@ static int admit(struct buffer *bytes, ckpt_run *run, struct save_request *reque
         TRY(mirror_link(run->mirror, request->job.last));
     TRY(store_append(run->history, compose_policy, request, NULL));
     TRY(store_append(run->history, compose_begin, request, NULL));
+    follow_unsettled(&request->description.summary, &run->unsettled.request.description.summary);
     description_encode(bytes, &request->description);
     buffer_put(bytes, &request->same_step, sizeof request->same_step);
     return CKPT_OK;
