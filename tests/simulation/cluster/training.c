@@ -173,7 +173,8 @@ static void draw_turn(struct turn *turn, const struct script *script, const stru
     }
     save->is_scored_late = save->loss != NO_LOSS && one_in(3);
     turn->scorer = (uint32_t)random_below(script->launch->job.world_size);
-    turn->scores_before_wait = one_in(3);
+    /* On one disk, a step does not name a save that is in flight. */
+    turn->scores_before_wait = __builtin_popcount(script->launch->disks) > 1 && one_in(3);
     turn->blocks = one_in(5);
     turn->asks_if_due = one_in(4);
     turn->awaits_mirror = script->launch->has_mirror && one_in(5);

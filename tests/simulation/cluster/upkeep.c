@@ -30,12 +30,16 @@ static unsigned refusals_now(void)
     return store_is_troubled() ? 1u << CKPT_EACCESS | CONFLICT : 0;
 }
 
-static bool is_any_job_running(int64_t since)
+/* By a running job, or by the drain of another job that has no claim either. */
+static bool may_be_overtaken(int64_t since)
 {
-    VEC_EACH (launch, &facts.launches)
+    size_t unclaimed = 0;
+    VEC_EACH (launch, &facts.launches) {
         if (launch->began_at != NEVER && launch->ended_at >= since)
             return true;
-    return false;
+        unclaimed += launch->has_tried && !launch->granted_at;
+    }
+    return unclaimed > 1;
 }
 
 void *upkeep_drain(void *where)
@@ -48,7 +52,7 @@ void *upkeep_drain(void *where)
     int rc = client_finish(ckpt_store_drain(&op, disk, NULL), &op);
     bool is_unlinked = rc == CKPT_EINVAL && strstr(ckpt_error_message(), "has had a mirror");
     succeeds("drain", is_unlinked ? CKPT_OK : rc,
-             refusals_now() | (facts_have_two_roots() || is_any_job_running(since) ? CONFLICT : 0) |
+             refusals_now() | (facts_have_two_roots() || may_be_overtaken(since) ? CONFLICT : 0) |
                  (holdings_were_harmed() ? DAMAGED | 1u << CKPT_EIO : 0));
     ckpt_store_close(disk);
     return NULL;
