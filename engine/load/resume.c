@@ -222,6 +222,16 @@ static int take_start(struct resume_context *context)
     return context->start_from ? CKPT_OK : CKPT_ENOMEM;
 }
 
+/* Any disk may have a whole save from a job that ran there alone, which the census must count. */
+static int take_census(struct resume_context *context)
+{
+    ckpt_run *run = context->run;
+    int rc =
+        context->falls_back && run_leads_store(run) ? recover_in(run->store, context) : CKPT_OK;
+    TRY(group_agree(&run->group, node_blame(run->store, rc)));
+    return census_take_afresh(&run->nodes);
+}
+
 static int resume(ckpt_checkpoint **resumed, struct resume_context *context,
                   const ckpt_resume_options *options)
 {
@@ -243,7 +253,7 @@ static int resume(ckpt_checkpoint **resumed, struct resume_context *context,
     if (rc == CKPT_OK && context->options.start_from)
         rc = take_start(context);
     TRY(group_agree(&run->group, rc));
-    TRY(run_has_nodes(run) ? census_take_afresh(&run->nodes) : CKPT_OK);
+    TRY(run_has_nodes(run) ? take_census(context) : CKPT_OK);
     bool again;
     do {
         again = false;
