@@ -81,12 +81,22 @@ static uint64_t grant_of(const struct version *version)
     return version ? version->save->launch->granted_at : 0;
 }
 
+/* A job's claim also speaks for what it went on from. */
+static uint64_t last_grant_for(const struct version *version)
+{
+    uint64_t last = grant_of(version);
+    VEC_EACH (launch, &facts.launches)
+        if (launch->resumed == version || version_descends(launch->resumed, version))
+            last = max_u64(last, launch->granted_at);
+    return last;
+}
+
 bool version_may_succeed(const struct version *later, const struct version *earlier)
 {
     const struct launch *own = later->save->launch, *other = earlier->save->launch;
     return version_descends(later, earlier) ||
            (!version_descends(earlier, later) &&
-            (grant_of(later) > grant_of(earlier) || launches_contend(own, other)));
+            (last_grant_for(later) > grant_of(earlier) || launches_contend(own, other)));
 }
 
 bool launch_has_rival(const struct launch *launch)

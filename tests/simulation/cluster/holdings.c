@@ -6,7 +6,8 @@
 
 static VEC(struct holding) holdings;
 static uint64_t mirror_durable_to;
-static bool were_harmed, mirror_has_rules;
+static struct keeping mirror_rules; /* as its log has them */
+static bool were_harmed, mirror_has_own_rules;
 
 void holdings_clear(void)
 {
@@ -14,7 +15,8 @@ void holdings_clear(void)
         mem_free(holding->packs);
     VEC_FREE(&holdings);
     mirror_durable_to = 0;
-    were_harmed = mirror_has_rules = false;
+    mirror_rules = (struct keeping){0};
+    were_harmed = mirror_has_own_rules = false;
     for (enum site site = MIRROR; site < SITES; site++)
         site_clear(site);
 }
@@ -194,7 +196,7 @@ static void check_removal(const struct holding *removed, const struct launch *re
         return;
     tally(MIRROR_ROTATES, where == MIRROR);
     tally(SHARE_ROTATES, summary_is_share(&removed->summary));
-    struct keeping rules = where == MIRROR ? facts.mirror_rules : facts.rules;
+    struct keeping rules = where == MIRROR ? mirror_rules : facts.rules;
     require(rules.last > 0 && !is_among_last(where, version, rules.last),
             "site %d removed step %d, which is among the last", where, version_step(version));
     require(!version_is_among_best(version, rules.lowest) || !knows_loss(where, version, remover),
@@ -212,14 +214,18 @@ static void check_latest(const struct version *before)
             version_step(before), version_step(latest->version));
 }
 
-/* A mirror that has no policy may be told to follow a run that has none. */
-static void check_policy(enum site where, struct policy policy)
+/* Until a job has given the mirror its policy, that follows the run's, which may be none. */
+static void check_policy(enum site where, struct policy policy, enum policy_source source)
 {
-    struct keeping rules = where == MIRROR ? facts.mirror_rules : facts.rules;
-    require(keeping_equal(keeping_of(policy), rules) ||
-                (where == MIRROR && policy.count == 0 && !mirror_has_rules),
+    struct keeping given = keeping_of(policy);
+    bool is_mirror = where == MIRROR;
+    bool is_final = keeping_equal(given, is_mirror ? facts.mirror_rules : facts.rules);
+    require(is_final || (is_mirror && (keeping_equal(given, mirror_rules) ||
+                                       (mirror_rules.last == 0 && !mirror_has_own_rules &&
+                                        keeping_equal(given, facts.rules)))),
             "site %d was given a policy that no job has", where);
-    mirror_has_rules |= where == MIRROR && policy.count > 0;
+    mirror_rules = is_mirror ? given : mirror_rules;
+    mirror_has_own_rules |= is_mirror && source == POLICY_OWN;
 }
 
 static void check_overtaken(const struct version *version, const struct launch *claimant)
@@ -347,7 +353,7 @@ void holdings_see_record(enum site where, const struct record *record, const str
     require(record->kind != RECORD_DAMAGE || (where == MIRROR && were_harmed),
             "site %d recorded damage that nobody had done", where);
     if (record->sets_policy)
-        check_policy(where, record->policy);
+        check_policy(where, record->policy, record->policy_source);
     if (commits || record->kind == RECORD_ABORT)
         end_held(where, record->save, commits, launch);
     if (commits || record->kind == RECORD_HOLD)
