@@ -4,6 +4,10 @@
 
 #include <string.h>
 
+enum {
+    SLOT_SIZE = 4 /* the checkpoints of one step that share a keep-last slot */
+};
+
 static VEC(struct holding) holdings;
 static uint64_t mirror_durable_to;
 static struct keeping mirror_rules; /* as its log has them */
@@ -160,10 +164,14 @@ static bool can_take_slot(enum site where, const struct version *version)
 static bool is_among_last(enum site where, const struct version *version, int64_t count)
 {
     uint64_t steps = 0;
-    VEC_EACH (other, &facts.versions)
-        if (other != version && !version_descends(version, other) && can_take_slot(where, other))
-            steps |= UINT64_C(1) << other->save->step % 64;
-    return __builtin_popcountll(steps) < count;
+    int64_t room = SLOT_SIZE;
+    VEC_EACH (other, &facts.versions) {
+        if (other == version || version_descends(version, other) || !can_take_slot(where, other))
+            continue;
+        steps |= UINT64_C(1) << other->save->step % 64;
+        room -= other->save->step == version->save->step;
+    }
+    return room > 0 && __builtin_popcountll(steps) < count;
 }
 
 /* Only its own job is sure to know of a late metric that the mirror lacks. */
