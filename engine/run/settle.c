@@ -201,6 +201,8 @@ bool settle_outcome(ckpt_run *run, int64_t timeout_ms)
 
 int settle_edits(ckpt_run *run)
 {
+    /* A node's first rank reports its disk, which the others there may still be editing. */
+    TRY(group_agree(&run->group, CKPT_OK));
     TRY(census_take(&run->nodes, CKPT_OK, NULL));
     if (run->job.has_saved)
         follow_history(run);
