@@ -168,6 +168,11 @@ void promise_caught_up(const struct launch *launch, int64_t since)
             (launch_has_rival(launch) && (!launch->granted_at || !is_whole_on_disks(version))))
             continue;
         promise_mirrored(version);
+        /* Only on several nodes does the wait bring the ranks together. */
+        require(!version->save->has_been_scored || version->is_scored_in_mirror ||
+                    __builtin_popcount(launch->disks) == 1 || launch_has_rival(launch) ||
+                    store_is_troubled(),
+                "the mirror has caught up, but lacks the loss of step %d", version_step(version));
     }
     const struct version *tip = facts_tip(since);
     const struct holding *copy = tip && is_whole_on_disks(tip) ? holding_of(MIRROR, tip) : NULL;

@@ -145,9 +145,9 @@ static bool is_in_held_folder(enum site where, const char *key)
     return false;
 }
 
-void *upkeep_audit(void *arg)
+void *upkeep_audit(void *site)
 {
-    enum site where = *(enum site *)arg;
+    enum site where = *(enum site *)site;
     process_self()->wall_offset = 1000 * HOUR; /* past every lease and every delivery's week */
     ckpt_store *store = client_open(where, 0);
     collect(store);

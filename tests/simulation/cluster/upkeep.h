@@ -15,6 +15,6 @@ void *upkeep_lose_pack(void *where); /* of the mirror */
 
 /* Alone in the cluster: cleans up, and checks that nothing is left without a reason. From the
  * mirror it also loads every checkpoint. */
-void *upkeep_audit(void *where);
+void *upkeep_audit(void *site);
 
 #endif
