@@ -47,10 +47,18 @@ int standings_read_local(struct standings *out, ckpt_store *local, const char *r
     return CKPT_OK;
 }
 
+/* One that was removed everywhere before it arrived has never been part of the mirror's history. */
+static const struct checkpoint_state *find_arrived(const struct run_state *mirrored, struct uid id)
+{
+    const struct checkpoint_state *known = run_find(mirrored, id);
+    return known && known->is_discarded && known->added_at == known->references.until ? NULL
+                                                                                      : known;
+}
+
 /* That of the mirror's copy, or else the one that it has granted to the job; or 0. */
 static uint64_t known_generation(const struct run_state *mirrored, const struct summary *summary)
 {
-    const struct checkpoint_state *known = run_find(mirrored, summary->id);
+    const struct checkpoint_state *known = find_arrived(mirrored, summary->id);
     return known ? known->summary.generation : run_granted_generation(mirrored, summary->claim);
 }
 
@@ -84,7 +92,8 @@ static uint64_t inherited_generation(uint64_t *jobs, const struct standings *sta
     for (;;) {
         struct standing *before = predecessor_of(standings, standing, mirrored);
         if (!before) {
-            const struct checkpoint_state *parent = run_find(mirrored, standing->summary.parent);
+            const struct checkpoint_state *parent =
+                find_arrived(mirrored, standing->summary.parent);
             return parent ? parent->summary.generation : 0;
         }
         *jobs += before->summary.generation != standing->summary.generation;
@@ -102,7 +111,7 @@ static uint64_t highest_generation(const struct standings *standings,
 {
     for (const struct standing *later = standing + 1;
          later < standings->all.items + standings->all.count; later++) {
-        const struct checkpoint_state *known = run_find(mirrored, later->summary.id);
+        const struct checkpoint_state *known = find_arrived(mirrored, later->summary.id);
         if (known && known->summary.generation == 0)
             return 0;
         if (known)
@@ -127,7 +136,7 @@ void standings_place(struct summary *summary, const struct standings *standings,
                      const struct run_state *mirrored)
 {
     uint64_t known = known_generation(mirrored, summary), jobs = 0;
-    if (known != 0 || run_find(mirrored, summary->id)) {
+    if (known != 0 || find_arrived(mirrored, summary->id)) {
         summary->generation = known;
         return;
     }
@@ -149,7 +158,7 @@ static const struct checkpoint_state *find_fork(const struct standings *standing
     for (;;) {
         struct standing *before = predecessor_of(standings, standing, mirrored);
         const struct checkpoint_state *known =
-            run_find(mirrored, before ? before->summary.id : standing->summary.parent);
+            find_arrived(mirrored, before ? before->summary.id : standing->summary.parent);
         if (known || !before)
             return known;
         standing = before;
@@ -214,7 +223,7 @@ void standings_judge(struct standings *standings, const struct run_state *mirror
         struct standing *standing = &standings->all.items[i];
         const struct summary *summary = &standing->summary;
         bool is_known = run_granted_generation(mirrored, summary->claim) != 0 ||
-                        run_find(mirrored, summary->id);
+                        find_arrived(mirrored, summary->id);
         if (is_known)
             newest_known = max_u64(newest_known, known_generation(mirrored, summary));
         has_any |= is_known;

@@ -174,3 +174,13 @@ Test(simulated_faults, what_has_no_claim_comes_after_its_ancestor_that_has_one)
     expect_ok(disk_drain(NULL, 'a'));
     cr_assert_str_eq(mirror_steps(), "1 2");
 }
+
+Test(simulated_faults, removing_a_stale_checkpoint_everywhere_gives_its_descendants_no_standing)
+{
+    cluster_run((struct job){"a", train, .last = 1});
+    cluster_run((struct job){"a", train, 3, 1, .lacks_mirror = true});
+    cluster_run((struct job){"b", train, 2, 1, .options = {0}});
+    remove_everywhere('a', "run@2");
+    expect_ok(disk_drain(NULL, 'a'));
+    cr_assert_str_eq(mirror_steps(), "1 2");
+}
