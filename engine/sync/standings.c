@@ -94,6 +94,9 @@ static uint64_t inherited_generation(uint64_t *jobs, const struct standings *sta
         if (!before) {
             const struct checkpoint_state *parent =
                 find_arrived(mirrored, standing->summary.parent);
+            VEC_EACH (held, &mirrored->held_saves) /* a resume may yet commit it */
+                if (!parent && uid_equal(held->summary.id, standing->summary.parent))
+                    parent = held;
             return parent ? parent->summary.generation : 0;
         }
         *jobs += before->summary.generation != standing->summary.generation;
@@ -146,8 +149,14 @@ void standings_place(struct summary *summary, const struct standings *standings,
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);
-    summary->generation =
+    uint64_t generation =
         max_u64(inherited, min_u64(highest, is_lifted ? inherited + jobs : summary->generation));
+    if (standing && generation != summary->generation) { /* it may now share that with other jobs */
+        summary->revision = 0;
+        for (const struct standing *earlier = standings->all.items; earlier < standing; earlier++)
+            summary->revision += earlier->summary.step == summary->step;
+    }
+    summary->generation = generation;
 }
 
 /* The last of its ancestors that the mirror has, or NULL. */
