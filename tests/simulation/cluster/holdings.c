@@ -174,12 +174,12 @@ static bool is_among_last(enum site where, const struct version *version, int64_
     return room > 0 && __builtin_popcountll(steps) < count;
 }
 
-/* Only its own job is sure to know of a late metric that the mirror lacks. */
+/* Only its own job's later saves are sure to know of a late metric that the mirror lacks. */
 static bool knows_loss(enum site where, const struct version *version, const struct launch *remover)
 {
     const struct attempt *save = version->save;
     return !save->is_scored_late || (where == MIRROR && version->is_scored_in_mirror) ||
-           (save->has_been_scored && remover == save->launch);
+           (save->has_been_scored && remover == save->launch && !launch_has_rival(remover));
 }
 
 /* A job that lacks its other nodes keeps a held share only until it has passed its step. */
