@@ -93,13 +93,15 @@ static int decide(void *arg, struct census_save *save)
 
 /* ---- Every rank ---- */
 
-/* Whatever fails here, the shares are durable, and the next census finds them. */
+/* Whatever fails here, the shares are durable, and the next census finds them. No rank goes
+ * on before its disk has followed, since an edit of its own would stop that. */
 static void follow_history(ckpt_run *run)
 {
     if (run_leads_store(run) && converge_disk(&run->nodes, run->job.generation) != CKPT_OK) {
         node_blame(run->store, CKPT_EIO);
         store_warn(run->store, "retention is behind on %s", ckpt_error_message());
     }
+    group_agree(&run->group, CKPT_OK);
 }
 
 static int await_shares(bool *is_late, ckpt_run *run, int64_t timeout_ms)
@@ -161,7 +163,8 @@ static void conclude(ckpt_run *run, const struct verdict *verdict, const struct 
         run_note_commit(run, request, run->in_flight, run->unsettled.submitted_us);
         if (run_leads_store(run) && !verdict->drops_shares)
             repair_after_save(run->store, request->save, &run->repaired, op_meter(run->in_flight));
-    } else if (outcome->status == CKPT_ECONFLICT && uid_equal(summary->claim, request->save)) {
+    } else if (outcome->status == CKPT_ECONFLICT && verdict->drops_shares &&
+               uid_equal(summary->claim, request->save)) {
         run->job.generation = 0; /* another job took the same one on some disk */
     }
     if (failure_raise(outcome) != CKPT_OK)
@@ -198,6 +201,8 @@ bool settle_outcome(ckpt_run *run, int64_t timeout_ms)
 
 int settle_edits(ckpt_run *run)
 {
+    /* A node's first rank reports its disk, which the others there may still be editing. */
+    TRY(group_agree(&run->group, CKPT_OK));
     TRY(census_take(&run->nodes, CKPT_OK, NULL));
     if (run->job.has_saved)
         follow_history(run);
