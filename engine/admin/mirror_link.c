@@ -10,6 +10,7 @@ struct mirror_link {
     const struct uid *diverged;
     size_t count;
     struct arena *arena;
+    ckpt_store *store;
 };
 
 static int compose_link(void *arg, struct state *state, struct record *record)
@@ -24,6 +25,9 @@ static int compose_link(void *arg, struct state *state, struct record *record)
     }
     if (link->address && (!run->mirror || strcmp(run->mirror, link->address) != 0))
         record->mirror = link->address;
+    if (record->mirror && run->mirror)
+        store_warn(link->store, "run \"%s\" now has the mirror %s, and %s gets no more of it",
+                   link->run, link->address, run->mirror);
     record->kind = record->mirror || record->id_count > 0 ? RECORD_MIRROR : RECORD_NONE;
     record->run = link->run;
     return CKPT_OK;
@@ -33,7 +37,7 @@ int mirror_link_write(ckpt_store *store, const char *run, const char *address,
                       const struct uid *diverged, size_t count)
 {
     return store_append(store, compose_link,
-                        &(struct mirror_link){run, address, diverged, count, NULL}, NULL);
+                        &(struct mirror_link){run, address, diverged, count, NULL, store}, NULL);
 }
 
 static int look_at_link(void *arg, struct state *state)

@@ -8,7 +8,10 @@ int ckpt_run_attach(ckpt_op **op, ckpt_run *run, const char *ref, const char *pa
     *op = NULL;
     TRY(run_check_sees(run));
     char *address = run_disk_address(run, ref);
-    int rc = address ? ckpt_store_attach(op, run->store, address, path, name) : CKPT_ENOMEM;
+    ckpt_store *store;
+    int rc = run_store_to_edit(&store, run, address);
+    if (rc == CKPT_OK)
+        rc = ckpt_store_attach(op, store, address, path, name);
     mem_free(address);
     return rc;
 }

@@ -75,8 +75,8 @@ static int note_missing_share(struct resume_context *context, const struct list_
     return fail(
         context->options.mode == CKPT_RESUME_FRESH ? CKPT_EEXISTS : rc,
         "run \"%s\" cannot start fresh, and has nothing whole to resume from: %s. Start the "
-        "job on those nodes, or run `chunkpoint drain` on each of them, or use a new run",
-        run->name, ckpt_error_message());
+        "job on those nodes, or run `chunkpoint drain` on each of them%s, or use a new run",
+        run->name, ckpt_error_message(), run->mirror_store ? "" : ", --to a store to resume from");
 }
 
 /* Brings the log up to what the store really has of the run. */

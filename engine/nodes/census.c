@@ -17,8 +17,8 @@ struct census {
     struct nodes *nodes;
     struct census_save *save;
     struct history_report own;
-    struct history_report before; /* the history's policy */
-    struct map known;             /* the ids that the history had */
+
+    struct map known; /* the ids that the history had */
     struct history_report result;
 };
 
@@ -29,7 +29,7 @@ static int look_at_history(void *arg, struct state *state)
     TRY(state_read_run(&run, state, census->nodes->run));
     VEC_EACH (checkpoint, &run->checkpoints)
         TRY(map_mark(&census->known, &checkpoint->summary.id, sizeof(struct uid)));
-    return history_report_run(&census->before, run);
+    return CKPT_OK;
 }
 
 static bool is_known(const struct census *census, const struct history_item *item)
@@ -58,8 +58,9 @@ static int look_at_disk(void *arg, struct state *state)
     const struct run_state *run;
     TRY(state_read_run(&run, state, nodes->run));
     TRY(history_report_run(own, run));
-    own->has_new_policy = nodes->has_converged && run->has_policy &&
-                          !policy_equal(run->policy, census->before.policy);
+    TRY(run_tags_copy(&own->tags, &run->tags, &own->arena));
+    own->policy_ms = run->policy_ms;
+    own->has_new_policy = nodes_see_new_policy(nodes, run);
     own->has_jobs_mirror =
         nodes->mirror && run->mirror && strcmp(run->mirror, store_address(nodes->mirror)) == 0;
     size_t later = run->checkpoints.count;
@@ -203,7 +204,7 @@ int census_take(struct nodes *nodes, int status, struct census_save *save)
     int rc = take(&census, status, &bytes);
     buffer_free(&bytes);
     history_report_free(&census.own);
-    history_report_free(&census.before);
+
     history_report_free(&census.result);
     map_free(&census.known);
     return rc;

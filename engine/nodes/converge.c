@@ -115,6 +115,8 @@ static int compose_next(void *arg, struct state *state, struct record *record)
     if (record->kind == RECORD_NONE)
         TRY(compose_labels(record, convergence, run));
     if (record->kind == RECORD_NONE)
+        TRY(run_compose_untag(record, run, &convergence->policy.deleted_tags));
+    if (record->kind == RECORD_NONE)
         TRY(compose_removal(record, convergence, state, run));
     convergence->has_appended = record->kind != RECORD_NONE;
     convergence->number = record->number;
@@ -164,7 +166,7 @@ static int compose_policy_alone(void *arg, struct state *state, struct record *r
     const struct run_state *run;
     TRY(state_read_run(&run, state, convergence->nodes->run));
     record->run = convergence->nodes->run;
-    if (run->generation < convergence->generation)
+    if (run->generation < convergence->generation && !nodes_see_new_policy(convergence->nodes, run))
         compose_policy(record, &convergence->policy, run);
     return CKPT_OK;
 }

@@ -23,15 +23,18 @@ static void decode_item(struct cursor *in, struct history_item *item, struct are
 
 void history_report_encode(struct buffer *out, const struct history_report *report)
 {
-    const uint64_t numbers[] = {report->generation,      report->has_policy,
-                                report->has_job_policy,  report->has_new_policy,
-                                report->has_jobs_mirror, report->repeats};
+    const uint64_t numbers[] = {report->generation,         report->has_policy,
+                                report->has_job_policy,     report->has_new_policy,
+                                report->has_jobs_mirror,    report->repeats,
+                                (uint64_t)report->policy_ms};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         buffer_put_varint(out, numbers[i]);
     policy_encode(out, report->policy);
     policy_encode(out, report->job_policy);
     buffer_put_text(out, report->node);
     buffer_put(out, &report->last_claim, sizeof report->last_claim);
+    run_tags_encode(out, &report->tags);
+    run_tags_encode(out, &report->deleted_tags);
     VEC_EACH (item, &report->items)
         encode_item(out, item);
 }
@@ -46,10 +49,13 @@ int history_report_decode(struct history_report *out, const struct buffer *bytes
     out->has_new_policy = cursor_varint(&in, 1);
     out->has_jobs_mirror = cursor_varint(&in, 1);
     out->repeats = cursor_varint(&in, 1);
+    out->policy_ms = (int64_t)cursor_varint(&in, INT64_MAX);
     out->policy = policy_decode(&in, &out->arena);
     out->job_policy = policy_decode(&in, &out->arena);
     out->node = cursor_text(&in, &out->arena);
     cursor_get(&in, &out->last_claim, sizeof out->last_claim);
+    TRY(run_tags_decode(&in, &out->tags, &out->arena));
+    TRY(run_tags_decode(&in, &out->deleted_tags, &out->arena));
     while (in.left > 0 && in.status == CKPT_OK) {
         TRY(VEC_RESERVE(&out->items, 1));
         decode_item(&in, &out->items.items[out->items.count++], &out->arena);
@@ -60,6 +66,8 @@ int history_report_decode(struct history_report *out, const struct buffer *bytes
 void history_report_free(struct history_report *report)
 {
     VEC_FREE(&report->items);
+    VEC_FREE(&report->tags);
+    VEC_FREE(&report->deleted_tags);
     arena_free(&report->arena);
     *report = (struct history_report){0};
 }
@@ -71,6 +79,7 @@ int history_report_run(struct history_report *report, const struct run_state *ru
     report->has_job_policy = run->job_policy_state == JOB_POLICY_KNOWN;
     if (run->claims.count > 0)
         report->last_claim = run->claims.items[run->claims.count - 1].claim;
+    TRY(run_tags_copy(&report->deleted_tags, &run->deleted_tags, &report->arena));
     TRY(policy_copy(&report->policy, run->policy.rules, run->policy.count, &report->arena));
     return policy_copy(&report->job_policy, run->job_policy.rules, run->job_policy.count,
                        &report->arena);
@@ -96,7 +105,7 @@ static int apply(struct state *state, const char *run, struct record record)
 {
     record.run = run;
     record.number = ++state->number;
-    record.time_ms = clock_wall_ms();
+    record.time_ms = record.time_ms ? record.time_ms : clock_wall_ms();
     return state_apply_unlogged(state, &record);
 }
 
@@ -177,6 +186,24 @@ static int adopt_items(struct state *state, struct run_state *run,
     return CKPT_OK;
 }
 
+/* With their own times, by which the disks and the mirror judge them. */
+static int adopt_deletions(struct state *state, struct run_state *run,
+                           const struct run_tags *deleted)
+{
+    VEC_EACH (deletion, deleted) {
+        struct uid id = deletion->id;
+        if (run_find(run, id) && !run_find_tag(run, deletion->name) &&
+            !run_tag_is_deleted(deletion, &run->deleted_tags))
+            TRY(apply(state, run->name,
+                      (struct record){.kind = RECORD_UPDATE,
+                                      .time_ms = deletion->at_ms,
+                                      .ids = &id,
+                                      .id_count = 1,
+                                      .untags = {&deletion->name, 1}}));
+    }
+    return CKPT_OK;
+}
+
 int history_adopt(struct state *state, const char *name, const struct history_report *report,
                   bool awaits_mirror)
 {
@@ -193,5 +220,5 @@ int history_adopt(struct state *state, const char *name, const struct history_re
     struct map listed = {0};
     int rc = adopt_items(state, run, report, awaits_mirror, &listed);
     map_free(&listed);
-    return rc;
+    return rc == CKPT_OK ? adopt_deletions(state, run, &report->deleted_tags) : rc;
 }

@@ -22,11 +22,14 @@ struct history_report {
     bool has_policy, has_job_policy;
     struct policy policy, job_policy;
     VEC(struct history_item) items;
+    struct run_tags deleted_tags;
 
     /* Only in a disk's. */
     const char *node;
     struct uid last_claim;
-    bool has_new_policy; /* that a person has set since the job last stored its own */
+    struct run_tags tags; /* for their times */
+    int64_t policy_ms;
+    bool has_new_policy; /* that a person has set there since the last census */
     bool has_jobs_mirror;
     bool repeats; /* its share of the save in hand has the contents of the step's first */
 };

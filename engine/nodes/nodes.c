@@ -31,9 +31,14 @@ bool nodes_see_edit(const struct nodes *nodes, const struct checkpoint_state *ch
     return checkpoint->changed_at > max_u64(stored_at, nodes->counted_at);
 }
 
+bool nodes_see_new_policy(const struct nodes *nodes, const struct run_state *run)
+{
+    return run->policy_source == POLICY_OWN && run->policy_at > nodes->counted_at;
+}
+
 bool nodes_see_any_edit(const struct nodes *nodes, const struct run_state *run)
 {
-    bool any = false;
+    bool any = nodes_see_new_policy(nodes, run);
     VEC_EACH (checkpoint, &run->checkpoints)
         any |= checkpoint_exists(checkpoint) && nodes_see_edit(nodes, checkpoint);
     VEC_EACH (held, &run->held_saves)

@@ -49,6 +49,7 @@ static inline uint32_t node_size(const struct node_map *map, uint32_t node)
 
 /* Whether it has been edited on this disk since the job's history last took that in. */
 bool nodes_see_edit(const struct nodes *nodes, const struct checkpoint_state *checkpoint);
+bool nodes_see_new_policy(const struct nodes *nodes, const struct run_state *run);
 bool nodes_see_any_edit(const struct nodes *nodes, const struct run_state *run);
 
 /* "HOST:FOLDER". */

@@ -12,7 +12,7 @@ struct counted_checkpoint {
     uint64_t balance, new_bytes;
 };
 
-/* Who has a tag. A later checkpoint wins a tie. */
+/* Who has a tag. Of two moves the later wins, and in any other tie the later checkpoint. */
 struct tag_holder {
     struct counted_checkpoint *checkpoint;
     enum {
@@ -20,6 +20,7 @@ struct tag_holder {
         TAG_AS_IN_HISTORY,
         TAG_MOVED
     } weight;
+    int64_t at_ms; /* 0 for one that a held share came with */
 };
 
 struct counting {
@@ -76,19 +77,30 @@ static int merge_metrics(const struct counting *counting, struct summary *merged
     return CKPT_OK;
 }
 
+static bool outweighs(const struct tag_holder *held, const struct tag_holder *claimed)
+{
+    if (held->weight != claimed->weight)
+        return held->weight > claimed->weight;
+    if (held->weight == TAG_MOVED && held->at_ms && claimed->at_ms && held->at_ms != claimed->at_ms)
+        return held->at_ms > claimed->at_ms;
+    return summary_is_after(&held->checkpoint->item.description.summary,
+                            &claimed->checkpoint->item.description.summary);
+}
+
 static int claim_tag(const struct counting *counting, struct counted_checkpoint *counted,
-                     const char *name, bool is_edited)
+                     const struct run_tag *tag, bool is_edited)
 {
     struct tally *tally = counting->tally;
-    const struct summary *summary = &counted->item.description.summary;
+    const char *name = tag->name;
     const struct run_tag *before = run_find_tag(counting->before, name);
-    struct tag_holder claimed = {counted, is_edited ? TAG_MOVED : TAG_ON_A_DISK};
-    if (before && uid_equal(before->id, summary->id))
+    struct tag_holder claimed = {counted, is_edited ? TAG_MOVED : TAG_ON_A_DISK, tag->at_ms};
+    if (before && uid_equal(before->id, tag->id))
         claimed.weight = TAG_AS_IN_HISTORY;
+    VEC_EACH (report, &tally->reports)
+        if (run_tag_is_deleted(tag, &report->deleted_tags))
+            return CKPT_OK;
     const struct tag_holder *held = map_get(&tally->tags, name, strlen(name));
-    if (held && (held->weight != claimed.weight
-                     ? held->weight > claimed.weight
-                     : summary_is_after(&held->checkpoint->item.description.summary, summary)))
+    if (held && outweighs(held, &claimed))
         return CKPT_OK;
     held = arena_copy(&tally->arena, &claimed, sizeof claimed);
     return held ? map_put(&tally->tags, name, strlen(name), held) : CKPT_ENOMEM;
@@ -166,12 +178,18 @@ static bool enters_history(const struct counting *counting,
            !(save && uid_equal(id, save->description->summary.id));
 }
 
-static int count_tags(const struct counting *counting, const struct history_item *item)
+static int count_tags(const struct counting *counting, const struct history_report *report,
+                      const struct history_item *item)
 {
     struct counted_checkpoint *counted = find(counting->tally, item->description.summary.id);
     struct label_list tags = item->description.tags;
-    for (size_t i = 0; i < tags.count && enters_history(counting, counted); i++)
-        TRY(claim_tag(counting, counted, tags.items[i], item->is_edited || item->is_held));
+    for (size_t i = 0; i < tags.count && enters_history(counting, counted); i++) {
+        struct run_tag tag = {.name = tags.items[i], .id = item->description.summary.id};
+        VEC_EACH (timed, &report->tags)
+            if (!item->is_held && strcmp(timed->name, tag.name) == 0)
+                tag.at_ms = timed->at_ms;
+        TRY(claim_tag(counting, counted, &tag, item->is_edited || item->is_held));
+    }
     return CKPT_OK;
 }
 
@@ -208,7 +226,7 @@ static int count_all(const struct counting *counting)
     }
     VEC_EACH (report, &tally->reports)
         VEC_EACH (item, &report->items)
-            TRY(count_tags(counting, item));
+            TRY(count_tags(counting, report, item));
     VEC_EACH (report, &tally->reports)
         VEC_EACH (item, &report->items)
             TRY(give_tags(tally, item));
@@ -244,17 +262,20 @@ static int check_one_history(const struct tally *tally, const char *run)
     return CKPT_OK;
 }
 
-/* At first it is the policy of the disk that the latest job used. */
+/* At first it is the policy of a disk that the latest job used. A person's later change,
+ * on any disk, wins over that. */
 static void choose_policy(struct history_report *merged, const struct counting *counting)
 {
     const struct history_report *chosen = NULL;
     VEC_EACH (report, &counting->tally->reports) {
         merged->generation = max_u64(merged->generation, report->generation);
-        if (counting->nodes->has_census
-                ? report->has_new_policy && !chosen
-                : report->has_policy && (!chosen || report->generation > chosen->generation))
+        if (!counting->nodes->has_census && report->has_policy &&
+            (!chosen || report->generation > chosen->generation))
             chosen = report;
     }
+    VEC_EACH (report, &counting->tally->reports)
+        if (report->has_new_policy && (!chosen || report->policy_ms >= chosen->policy_ms))
+            chosen = report;
     if (!chosen)
         return;
     merged->has_policy = true;
@@ -272,6 +293,8 @@ static int compare_items(const void *a, const void *b)
 static int list_merged(struct history_report *merged, const struct counting *counting)
 {
     choose_policy(merged, counting);
+    VEC_EACH (report, &counting->tally->reports)
+        TRY(run_tags_copy(&merged->deleted_tags, &report->deleted_tags, &merged->arena));
     VEC_EACH (counted, &counting->tally->checkpoints) {
         struct history_item item = (*counted)->item;
         struct summary *summary = &item.description.summary;

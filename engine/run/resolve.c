@@ -467,11 +467,40 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
     return rc;
 }
 
+static int look_for_address(void *arg, struct state *state)
+{
+    struct resolved_ref resolved;
+    return refs_resolve(&resolved, state, arg, REF_REMOVED_TOO | REF_HELD_SHARE_TOO | REF_FORCE);
+}
+
+static bool lacks(ckpt_store *store, char *address)
+{
+    return log_look(&store->log, look_for_address, address, NULL) == CKPT_ENOTFOUND;
+}
+
+int run_store_to_edit(ckpt_store **out, ckpt_run *run, char *address)
+{
+    *out = run->store;
+    if (!address)
+        return CKPT_ENOMEM;
+    if ((!run->mirror_store && !run_has_nodes(run)) || !lacks(run->store, address))
+        return CKPT_OK;
+    if (run->mirror_store && !lacks(run->mirror_store, address))
+        *out = run->mirror_store;
+    else if (run_has_nodes(run) && !lacks(run->history, address))
+        return fail(CKPT_ENOTFOUND, "%s has no share of %s: call this on a node that saved it",
+                    node_label(run->store).text, address);
+    return CKPT_OK;
+}
+
 int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metrics, size_t count)
 {
     TRY(run_check_sees(run));
     char *address = run_disk_address(run, ref);
-    int rc = address ? ckpt_store_set_metrics(run->store, address, metrics, count) : CKPT_ENOMEM;
+    ckpt_store *store;
+    int rc = run_store_to_edit(&store, run, address);
+    if (rc == CKPT_OK)
+        rc = ckpt_store_set_metrics(store, address, metrics, count);
     if (rc == CKPT_OK && run_has_nodes(run)) /* the next census would bring it there too */
         ckpt_store_set_metrics(run->history, address, metrics, count);
     mem_free(address);

@@ -34,6 +34,10 @@ int resolve_check_none_set_aside(ckpt_run *run);
  * from mem_alloc. On node-local disks it may be the save in flight, for whose share it waits. */
 char *run_disk_address(ckpt_run *run, const char *ref);
 
+/* Where metrics and attachments for that address go: this rank's disk, or the mirror if only that
+ * has the checkpoint. */
+int run_store_to_edit(ckpt_store **out, ckpt_run *run, char *address);
+
 /* For a save on several nodes, whose disks cannot each resolve the base for themselves. */
 int resolve_base_for_nodes(ckpt_run *run, struct save_request *request);
 

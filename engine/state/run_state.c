@@ -95,6 +95,38 @@ int run_tags_of(struct label_list *out, const struct run_state *run, struct uid 
     return CKPT_OK;
 }
 
+int run_tags_copy(struct run_tags *out, const struct run_tags *tags, struct arena *arena)
+{
+    VEC_EACH (tag, tags) {
+        struct run_tag copy = {arena_strdup(arena, tag->name), tag->id, tag->at_ms};
+        TRY(copy.name ? VEC_PUSH(out, copy) : CKPT_ENOMEM);
+    }
+    return CKPT_OK;
+}
+
+bool run_tag_is_deleted(const struct run_tag *tag, const struct run_tags *deleted)
+{
+    VEC_EACH (deletion, deleted)
+        if (uid_equal(deletion->id, tag->id) && deletion->at_ms >= tag->at_ms &&
+            strcmp(deletion->name, tag->name) == 0)
+            return true;
+    return false;
+}
+
+int run_compose_untag(struct record *record, const struct run_state *run,
+                      const struct run_tags *deleted)
+{
+    VEC_EACH (tag, &run->tags) {
+        if (!run_tag_is_deleted(tag, deleted))
+            continue;
+        record->kind = RECORD_UPDATE;
+        record->run = run->name;
+        TRY(tags_copy(&record->untags, &tag->name, 1, &record->arena));
+        return record_add_id(record, tag->id);
+    }
+    return CKPT_OK;
+}
+
 bool run_compose_labels(struct record *record, const struct run_state *run,
                         const struct checkpoint_state *checkpoint,
                         const struct description *description)
@@ -261,20 +293,30 @@ static int retire(struct run_state *run, struct pack_references *references, uin
     return CKPT_OK;
 }
 
-static void drop_tags(struct run_state *run, const char *name, struct uid id)
+static void drop_tags(struct run_tags *tags, const char *name, struct uid id)
 {
     size_t kept = 0;
-    VEC_EACH (tag, &run->tags)
+    VEC_EACH (tag, tags)
         if (name ? strcmp(tag->name, name) != 0 : !uid_equal(tag->id, id))
-            run->tags.items[kept++] = *tag;
-    run->tags.count = kept;
+            tags->items[kept++] = *tag;
+    tags->count = kept;
 }
 
-static int set_tags(struct run_state *run, struct label_list names, struct uid id)
+static int delete_tag(struct run_state *run, const char *name, struct uid id, int64_t time_ms)
+{
+    drop_tags(&run->tags, name, id);
+    drop_tags(&run->deleted_tags, name, id);
+    name = arena_strdup(&run->arena, name);
+    return name ? VEC_PUSH(&run->deleted_tags, (struct run_tag){name, id, time_ms}) : CKPT_ENOMEM;
+}
+
+static int set_tags(struct run_state *run, struct label_list names, struct uid id, int64_t time_ms)
 {
     for (size_t i = 0; i < names.count; i++) {
+        drop_tags(&run->deleted_tags, names.items[i], id);
         struct run_tag *tag = (struct run_tag *)run_find_tag(run, names.items[i]);
         if (tag) {
+            tag->at_ms = uid_equal(tag->id, id) ? tag->at_ms : time_ms;
             tag->id = id;
             continue;
         }
@@ -283,7 +325,7 @@ static int set_tags(struct run_state *run, struct label_list names, struct uid i
         size_t at = tag_index(run, name);
         memmove(run->tags.items + at + 1, run->tags.items + at,
                 (run->tags.count++ - at) * sizeof(struct run_tag));
-        run->tags.items[at] = (struct run_tag){name, id};
+        run->tags.items[at] = (struct run_tag){name, id, time_ms};
     }
     return CKPT_OK;
 }
@@ -348,20 +390,22 @@ static int apply_commit(struct run_state *run, const struct record *record)
     mem_free(take_held(run, record->save).packs);
     for (size_t i = 0; i < record->superseded_count; i++)
         TRY(apply_abort(run, record->superseded[i], record->number));
+    struct label_list tags =
+        *summary->attachment ? (struct label_list){0} : record->description.tags;
     struct checkpoint_state *checkpoint = run_find(run, summary->id);
     if (checkpoint && !record->replaces)
         return CKPT_OK; /* an id must name one checkpoint, or a removal could strike another */
     if (!checkpoint) {
         TRY(insert(&checkpoint, run, summary));
         checkpoint->added_at = record->number;
-        TRY(set_tags(run, record->description.tags, summary->id));
+        TRY(set_tags(run, tags, summary->id, record->time_ms));
     } else if (checkpoint_exists(checkpoint)) {
         TRY(retire(run, &checkpoint->references, record->number));
     }
     if (record->merges) {
         checkpoint->summary.best_only &= summary->best_only;
         TRY(metrics_merge(&checkpoint->summary.metrics, summary->metrics, &run->arena));
-        TRY(set_tags(run, record->description.tags, summary->id));
+        TRY(set_tags(run, tags, summary->id, record->time_ms));
     }
     checkpoint->state = CKPT_STATE_LIVE;
     checkpoint->awaits_mirror |= record->awaits_mirror;
@@ -382,10 +426,10 @@ static int apply_to_checkpoint(struct run_state *run, struct checkpoint_state *c
     checkpoint->changed_at = record->number;
     if (record->kind == RECORD_UPDATE) {
         for (size_t i = 0; i < record->untags.count; i++)
-            drop_tags(run, record->untags.items[i], (struct uid){0});
+            TRY(delete_tag(run, record->untags.items[i], checkpoint->summary.id, record->time_ms));
         checkpoint->summary.best_only &= !record->promotes;
         TRY(metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena));
-        return set_tags(run, record->tags, checkpoint->summary.id);
+        return set_tags(run, record->tags, checkpoint->summary.id, record->time_ms);
     }
     checkpoint->is_discarded |= record->discards;
     if (!checkpoint_exists(checkpoint))
@@ -406,7 +450,8 @@ static int apply_to_checkpoint(struct run_state *run, struct checkpoint_state *c
     checkpoint->removed_ms = record->time_ms;
     mem_free(checkpoint->metadata);
     checkpoint->metadata = NULL;
-    drop_tags(run, NULL, checkpoint->summary.id);
+    drop_tags(&run->tags, NULL, checkpoint->summary.id);
+
     return retire(run, &checkpoint->references, record->number);
 }
 
@@ -415,6 +460,8 @@ static int apply_policies(struct run_state *run, const struct record *record)
     if (record->sets_policy) {
         run->has_policy = true;
         run->policy_source = record->policy_source;
+        run->policy_at = record->number;
+        run->policy_ms = record->time_ms;
         TRY(policy_copy(&run->policy, record->policy.rules, record->policy.count, &run->arena));
     }
     if (!record->notes_job_policy)
@@ -506,6 +553,27 @@ static void encode_checkpoint(struct buffer *out, const struct checkpoint_state 
     buffer_put_varint(out, checkpoint->is_discarded);
 }
 
+void run_tags_encode(struct buffer *out, const struct run_tags *tags)
+{
+    buffer_put_varint(out, tags->count);
+    VEC_EACH (tag, tags) {
+        buffer_put_text(out, tag->name);
+        buffer_put(out, &tag->id, sizeof tag->id);
+        buffer_put_varint(out, (uint64_t)tag->at_ms);
+    }
+}
+
+int run_tags_decode(struct cursor *in, struct run_tags *tags, struct arena *arena)
+{
+    for (size_t left = cursor_varint(in, in->left / 17); left > 0; left--) {
+        struct run_tag tag = {.name = cursor_text(in, arena)};
+        cursor_get(in, &tag.id, sizeof tag.id);
+        tag.at_ms = in->version == 1 ? 0 : (int64_t)cursor_varint(in, INT64_MAX);
+        TRY(VEC_PUSH(tags, tag));
+    }
+    return CKPT_OK;
+}
+
 void run_encode(struct buffer *out, const struct run_state *run)
 {
     buffer_put_varint(out, run->generation);
@@ -515,11 +583,7 @@ void run_encode(struct buffer *out, const struct run_state *run)
         encode_checkpoint(out, checkpoint);
     VEC_EACH (attached, &run->attachments)
         encode_checkpoint(out, attached);
-    buffer_put_varint(out, run->tags.count);
-    VEC_EACH (tag, &run->tags) {
-        buffer_put_text(out, tag->name);
-        buffer_put(out, &tag->id, sizeof tag->id);
-    }
+    run_tags_encode(out, &run->tags);
     buffer_put_varint(out, run->retiring.count);
     VEC_EACH (references, &run->retiring)
         encode_references(out, references);
@@ -538,6 +602,9 @@ void run_encode(struct buffer *out, const struct run_state *run)
         buffer_put(out, &granted->claim, sizeof granted->claim);
         buffer_put_varint(out, granted->generation);
     }
+    buffer_put_varint(out, run->policy_at);
+    buffer_put_varint(out, (uint64_t)run->policy_ms);
+    run_tags_encode(out, &run->deleted_tags);
 }
 
 static int decode_references(struct cursor *in, struct pack_references *references)
@@ -617,7 +684,9 @@ static int decode_second_version(struct cursor *in, struct run_state *run)
         granted.generation = cursor_varint(in, INT64_MAX);
         TRY(VEC_PUSH(&run->claims, granted));
     }
-    return CKPT_OK;
+    run->policy_at = cursor_varint(in, INT64_MAX);
+    run->policy_ms = (int64_t)cursor_varint(in, INT64_MAX);
+    return run_tags_decode(in, &run->deleted_tags, &run->arena);
 }
 
 int run_decode(struct run_state *run, struct cursor in)
@@ -625,11 +694,7 @@ int run_decode(struct run_state *run, struct cursor in)
     run->generation = cursor_varint(&in, INT64_MAX);
     run->policy = policy_decode(&in, &run->arena);
     TRY(decode_checkpoints(&in, run));
-    for (size_t left = cursor_varint(&in, in.left / 17); left > 0; left--) {
-        struct run_tag tag = {.name = cursor_text(&in, &run->arena)};
-        cursor_get(&in, &tag.id, sizeof tag.id);
-        TRY(VEC_PUSH(&run->tags, tag));
-    }
+    TRY(run_tags_decode(&in, &run->tags, &run->arena));
     for (size_t left = cursor_varint(&in, in.left / 19); left > 0; left--) {
         TRY(VEC_RESERVE(&run->retiring, 1));
         TRY(decode_references(&in, &run->retiring.items[run->retiring.count++]));
@@ -664,6 +729,7 @@ void run_free(struct run_state *run)
     VEC_FREE(&run->checkpoints);
     VEC_FREE(&run->attachments);
     VEC_FREE(&run->tags);
+    VEC_FREE(&run->deleted_tags);
     VEC_FREE(&run->claims);
     VEC_FREE(&run->retiring);
     VEC_FREE(&run->swept);

@@ -38,6 +38,11 @@ struct granted_claim {
 struct run_tag {
     const char *name;
     struct uid id;
+    int64_t at_ms; /* when it was given or deleted, which decides between the disks of nodes */
+};
+
+struct run_tags {
+    VEC_MEMBERS(struct run_tag);
 };
 
 enum job_policy_state {
@@ -53,6 +58,8 @@ struct run_state {
     bool has_policy; /* one has been set, if only an empty one */
     struct policy policy;
     enum policy_source policy_source;
+    uint64_t policy_at; /* the record that set the policy, and its time */
+    int64_t policy_ms;
     const char *mirror; /* its address, or NULL */
     VEC(struct granted_claim) claims;
     enum job_policy_state job_policy_state;
@@ -60,7 +67,8 @@ struct run_state {
     VEC(struct checkpoint_state) checkpoints; /* by generation, step, revision and commit */
     VEC(struct checkpoint_state) attachments;
     VEC(struct checkpoint_state) held_saves; /* each has a root, and no outcome from its writer */
-    VEC(struct run_tag) tags;                /* by name */
+    struct run_tags tags;                    /* by name */
+    struct run_tags deleted_tags;            /* until their names are used again */
     VEC(struct pack_references) retiring;    /* removed, replaced or aborted, and not yet swept */
     VEC(struct uid) swept;                   /* the saves that went before those */
 };
@@ -100,6 +108,19 @@ bool run_stays_tagged(const struct run_state *run, struct uid id, struct label_l
 /* Copies a checkpoint's tags. */
 int run_tags_of(struct label_list *out, const struct run_state *run, struct uid id,
                 struct arena *arena);
+
+/* Adds copies. */
+int run_tags_copy(struct run_tags *out, const struct run_tags *tags, struct arena *arena);
+
+void run_tags_encode(struct buffer *out, const struct run_tags *tags);
+int run_tags_decode(struct cursor *in, struct run_tags *tags, struct arena *arena);
+
+/* Whether one of these deletions, from another store, came after the tag was given. */
+bool run_tag_is_deleted(const struct run_tag *tag, const struct run_tags *deleted);
+
+/* Fills in a record that deletes the first such tag of the run, if it has one. */
+int run_compose_untag(struct record *record, const struct run_state *run,
+                      const struct run_tags *deleted);
 
 /* These fill in a record and return true, unless the run has all that already. The first gives a
  * checkpoint the metrics and tags of a description, and leaves the record's `ids` to the caller.

@@ -186,8 +186,9 @@ int list_item_fail_share(const struct list_item *item)
 {
     return fail(CKPT_EINVAL,
                 "%s was saved by %" PRIu32 " nodes, and not all of their shares are here: use the "
-                "run's mirror, or a job on all those nodes, or put the shares together by running "
-                "`chunkpoint drain` on each",
+                "run's mirror, or resume in a job on all those nodes, or put the shares together "
+                "by running "
+                "`chunkpoint drain` on each, with --to if there is no mirror",
                 list_item_label(item).text, item->description.summary.share.count);
 }
 

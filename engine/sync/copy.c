@@ -455,8 +455,7 @@ int copy_describe(struct save_request *request, const struct list_item *item,
     if (options) {
         struct summary *summary = &request->description.summary;
         *summary = options->as ? *options->as : *summary;
-        if (*summary->attachment)
-            request->description.tags = (struct label_list){0};
+
         request->description.run = options->run;
         summary->base_run = options->base_run;
         summary->lineage = uid_is_set(summary->lineage) ? summary->lineage : options->lineage;

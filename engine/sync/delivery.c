@@ -47,6 +47,22 @@ static int check_present(bool *present, ckpt_store *mirror, const struct list_it
     return rc;
 }
 
+/* Only its root has its tags, since an attachment takes none. */
+static int check_labels(bool *is_current, ckpt_store *mirror, const struct list_item *delivery,
+                        const struct description *share, const cancel_flag *cancel)
+{
+    struct manifest_reader manifest;
+    int rc =
+        manifest_reader_open(&manifest, mirror->storage, delivery->save, &delivery->root, cancel);
+    struct label_list tags = manifest.root.description.tags;
+    *is_current = rc == CKPT_OK && tags.count == share->tags.count &&
+                  metrics_include(delivery->description.summary.metrics, share->summary.metrics);
+    for (size_t i = 0; *is_current && i < tags.count; i++)
+        *is_current = labels_contain(share->tags, tags.items[i]);
+    manifest_reader_close(&manifest);
+    return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+}
+
 struct delivery_query {
     const struct list_item *share;
     struct uid id;
@@ -97,6 +113,9 @@ static int send_if_needed(struct delivery_query *query, struct copier *copier, s
         deliveries_find(query->delivered, query->share->description.summary.share);
     bool present = false;
     TRY(own ? check_present(&present, copier->to, own, &meter->cancel) : CKPT_OK);
+    TRY(present
+            ? check_labels(&present, copier->to, own, &query->share->description, &meter->cancel)
+            : CKPT_OK);
     TRY(present ? CKPT_OK : send_as_attachment(query, copier, meter));
     /* Of two nodes that finish together, at least one must see the other's. */
     TRY(log_confirm_end(log, &meter->cancel));
@@ -130,6 +149,37 @@ int delivery_send(struct buffer *missing, struct copier *copier, const struct li
     return rc == CKPT_OK ? buffer_status(missing) : rc;
 }
 
+struct tag_merge {
+    struct save_request *request;
+    struct label_list delivered;
+};
+
+/* One that the mirror has on a later checkpoint stays there. */
+static int merge_tags(void *arg, struct state *state)
+{
+    const struct tag_merge *merge = arg;
+    struct description *description = &merge->request->description;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, description->run));
+    const char **names =
+        arena_alloc(merge->request->arena, description->tags.count + merge->delivered.count,
+                    sizeof(const char *));
+    TRY(names ? CKPT_OK : CKPT_ENOMEM);
+    struct label_list all = {names, 0};
+    for (size_t i = 0; i < description->tags.count; i++)
+        names[all.count++] = description->tags.items[i];
+    for (size_t i = 0; i < merge->delivered.count; i++) {
+        const struct run_tag *there = run_find_tag(run, merge->delivered.items[i]);
+        const struct checkpoint_state *holder = there ? run_find(run, there->id) : NULL;
+        if (!labels_contain(all, merge->delivered.items[i]) &&
+            !(holder && summary_is_after(&holder->summary, &description->summary)) &&
+            !(names[all.count++] = arena_strdup(merge->request->arena, merge->delivered.items[i])))
+            return CKPT_ENOMEM;
+    }
+    description->tags = all;
+    return CKPT_OK;
+}
+
 int delivery_adopt(struct transaction *transaction, const struct list_item *delivery)
 {
     const cancel_flag *cancel = &transaction->meter->cancel;
@@ -145,6 +195,10 @@ int delivery_adopt(struct transaction *transaction, const struct list_item *deli
     struct manifest_reader manifest;
     int rc = manifest_reader_open_whole(&manifest, transaction->store->storage, delivery->save,
                                         &delivery->root, cancel);
+    if (rc == CKPT_OK)
+        rc = log_look_from(
+            &transaction->store->log, 0, merge_tags,
+            &(struct tag_merge){&transaction->request, manifest.root.description.tags}, cancel);
     for (size_t rank = 0; rc == CKPT_OK && rank < manifest.root.part_count; rank++)
         if (manifest.parts[rank])
             rc = transaction_offer_part(transaction, manifest.parts[rank]);

@@ -18,8 +18,8 @@ const struct list_item *deliveries_find(const ckpt_list *list, struct node_share
 int delivery_send(struct buffer *missing, struct copier *copier, const struct list_item *share,
                   struct meter *meter);
 
-/* Puts the parts of a delivery into an open transaction that began after it, and adds its metrics
- * to those that the checkpoint lacks. */
+/* Puts the parts of a delivery into an open transaction that began after it, and gives the
+ * checkpoint the metrics and tags that it lacks. */
 int delivery_adopt(struct transaction *transaction, const struct list_item *delivery);
 
 #endif

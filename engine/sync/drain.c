@@ -2,6 +2,7 @@
  * it. It claims no generation, so what it commits stands where that job's checkpoints do. */
 #include "engine/admin/mirror_link.h"
 #include "engine/store/recovery.h"
+#include "engine/sync/delivery.h"
 #include "engine/sync/mirror_round.h"
 
 struct drained_run {
@@ -47,6 +48,35 @@ static int look_at_runs(void *arg, struct state *state)
                 store_address(drain->disk));
 }
 
+struct delivered_query {
+    const char *run;
+    ckpt_list *list;
+};
+
+static int look_at_deliveries(void *arg, struct state *state)
+{
+    const struct delivered_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->run));
+    return deliveries_list(query->list, run, (struct uid){0}, UINT64_MAX);
+}
+
+/* Another disk may know of a tag or a score for which the mirror is to keep a checkpoint. */
+static int complete_deliveries(struct mirror_rounds *rounds, const char *run)
+{
+    struct delivered_query query = {.run = run};
+    TRY(list_new(&query.list));
+    int rc =
+        log_look(&rounds->setup.remote->log, look_at_deliveries, &query, &rounds->meter->cancel);
+    for (size_t i = 0; rc == CKPT_OK && i < query.list->checkpoints.count; i++) {
+        const struct uid *id = &query.list->checkpoints.items[i].description.summary.parent;
+        if (!map_get(&rounds->delivered, id, sizeof *id))
+            rc = mirror_round_send_held(rounds, *id);
+    }
+    ckpt_list_free(query.list);
+    return rc;
+}
+
 static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
 {
     const struct mirror_setup *setup = &rounds->setup;
@@ -60,7 +90,9 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
     for (size_t i = run->held.count; i-- > 0;)
         TRY(mirror_round_send_held(rounds, run->held.items[i]));
     TRY(failure_raise(&rounds->syncer.first_damage));
-    return mirror_round_run(rounds);
+    TRY(mirror_round_run(rounds));
+    TRY(complete_deliveries(rounds, run->name));
+    return failure_raise(&rounds->syncer.first_damage);
 }
 
 static int drain_run(struct drain *drain, const struct drained_run *run)

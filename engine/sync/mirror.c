@@ -264,6 +264,8 @@ void mirror_offer(struct mirror *mirror, struct mirror_offer offer)
     pthread_mutex_lock(&mirror->rounds.lock);
     if (offer.state == OFFER_EARLY || uid_equal(offer.id, mirror->rounds.offer.id))
         mirror->rounds.offer = offer;
+    if (offer.state == OFFER_WITHDRAWN)
+        mirror->rounds.withdrawn = offer.id;
     pthread_mutex_unlock(&mirror->rounds.lock);
     mirror_wake(mirror);
 }

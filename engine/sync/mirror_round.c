@@ -5,6 +5,7 @@
 #include "engine/store/lookup.h"
 #include "engine/sync/delivery.h"
 #include "engine/sync/mirror_audit.h"
+#include "engine/sync/mirror_labels.h"
 #include "engine/sync/run_identity.h"
 
 #include <inttypes.h>
@@ -21,6 +22,14 @@ static struct mirror_offer current_offer(struct mirror_rounds *rounds)
     return offer;
 }
 
+static bool is_withdrawn(struct mirror_rounds *rounds, struct uid id)
+{
+    pthread_mutex_lock(&rounds->lock);
+    bool is_it = uid_equal(rounds->withdrawn, id);
+    pthread_mutex_unlock(&rounds->lock);
+    return is_it;
+}
+
 static bool is_on_offer(struct mirror_rounds *rounds, struct mirror_offer offer)
 {
     return uid_is_set(offer.id) && offer.state != OFFER_WITHDRAWN &&
@@ -33,7 +42,7 @@ static int check_source(void *arg, bool *is_early, struct uid id)
 {
     struct mirror_offer offer = current_offer(arg);
     *is_early = uid_equal(offer.id, id) && offer.state == OFFER_EARLY;
-    if (uid_equal(offer.id, id) && offer.state == OFFER_WITHDRAWN)
+    if (is_withdrawn(arg, id))
         return fail(CKPT_ENOTFOUND, "its save has failed");
     return CKPT_OK;
 }
@@ -78,6 +87,7 @@ static int deliver(bool *copied, struct mirror_rounds *rounds, const struct list
                    const struct copy_options *options)
 {
     uint64_t before = rounds->meter->written_bytes;
+    TRY(map_mark(&rounds->delivered, &item->description.summary.id, sizeof(struct uid)));
     struct buffer missing = {0};
     int rc = delivery_send(&missing, &rounds->syncer.copier, item, rounds->meter);
     if (rc == CKPT_OK && missing.size == 0) {
@@ -175,7 +185,8 @@ int mirror_round_send_held(struct mirror_rounds *rounds, struct uid id)
         return CKPT_OK;
     ckpt_list *own;
     int rc = list_stored(&own, rounds->setup.disk, rounds->setup.run, id, &rounds->meter->cancel);
-    if (rc == CKPT_OK && own->checkpoints.count > 0 && own->checkpoints.items->is_held &&
+    if (rc == CKPT_OK && own->checkpoints.count > 0 &&
+        (own->checkpoints.items->is_held || rounds->setup.is_drain) &&
         (rc = update_policy(rounds)) == CKPT_OK)
         rc = sync_item(&rounds->syncer, own->checkpoints.items);
     ckpt_list_free(own);
@@ -189,7 +200,7 @@ static int send_offer(struct mirror_rounds *rounds)
         return CKPT_OK;
     rounds->tried_offer = offer.id;
     int rc = mirror_round_send_held(rounds, offer.id);
-    TRY(current_offer(rounds).state == OFFER_WITHDRAWN && rc != CKPT_ECANCELED ? CKPT_OK : rc);
+    TRY(is_withdrawn(rounds, offer.id) && rc != CKPT_ECANCELED ? CKPT_OK : rc);
     return refresh_backlog(rounds);
 }
 
@@ -261,6 +272,8 @@ static int lead_round(struct mirror_rounds *rounds)
     rounds->tried_offer = (struct uid){0};
     mirror_backlog_release_holds(&rounds->backlog); /* even if the mirror is down */
     TRY(update_policy(rounds));
+    TRY(mirror_labels_reconcile(rounds->setup.history, rounds->setup.remote, run,
+                                rounds->setup.uploaders.has_nodes, &rounds->meter->cancel));
     TRY(mirror_round_audit(rounds));
     TRY(send_offer(rounds));
     struct newest pending = rounds->backlog.newest;
@@ -378,6 +391,7 @@ void mirror_rounds_free(struct mirror_rounds *rounds)
     mirror_backlog_free(&rounds->backlog);
     mirror_claim_free(&rounds->claim);
     arena_free(&rounds->policy.arena);
+    map_free(&rounds->delivered);
     pthread_mutex_destroy(&rounds->lock);
 }
 

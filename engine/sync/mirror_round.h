@@ -35,8 +35,9 @@ struct mirror_rounds {
     struct mirror_claim claim;
     struct mirror_backlog backlog;
     atomic_bool audits_all; /* the next round looks for the files of every copy */
-    pthread_mutex_t lock;   /* of `offer` */
+    pthread_mutex_t lock;   /* of these two */
     struct mirror_offer offer;
+    struct uid withdrawn; /* the last that was, which may still be being copied */
 
     /* The round's own. */
     struct syncer syncer;
@@ -44,6 +45,7 @@ struct mirror_rounds {
     struct mirror_policy policy;
     bool works_alone; /* the others have failed it in this round */
     struct uid tried_offer;
+    struct map delivered; /* by a drain: the ids of those checkpoints */
 };
 
 /* What `setup` points to, and the meter, must outlive it. */
@@ -61,7 +63,8 @@ int mirror_round_run(struct mirror_rounds *rounds);
 /* The part of a round that finds what the mirror has lost, and what is pending. */
 int mirror_round_audit(struct mirror_rounds *rounds);
 
-/* Sends a held share of the disk, unless the mirror has it or it is set aside. */
+/* Sends a held share of the disk, or in a drain any share, unless the mirror has it or it is set
+ * aside. */
 int mirror_round_send_held(struct mirror_rounds *rounds, struct uid id);
 
 #endif

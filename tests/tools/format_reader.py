@@ -67,6 +67,10 @@ class Body:
     def metrics(self):
         return dict(self.each(lambda: (self.text(), *self.fixed("d"))))
 
+    def tags(self):
+        rows = self.each(lambda: (self.text(), self.id(), self.numbers(self.version > 1)))
+        return {name: owner for name, owner, _ in rows}
+
     def policy(self):
         return self.each(lambda: (*self.numbers(2), self.text(), self.number()))
 
@@ -170,7 +174,7 @@ def read_run(body):
     body.number()
     run.policy = body.policy()
     run.checkpoints = {saved.id: saved for saved in body.each(body.checkpoint)}
-    run.tags = dict(body.each(lambda: (body.text(), body.id())))
+    run.tags = body.tags()
     run.ended = {saved.save for saved in run.checkpoints.values()}
     run.ended.update(holding[0] for holding in body.each(body.holding))
     run.ended.update(body.each(body.id))
@@ -179,6 +183,7 @@ def read_run(body):
         run.job_rules = job_rules if job_policy == 1 else None
         run.held = {saved.save: saved for saved in body.each(body.checkpoint)}
         body.number(), body.text(), body.each(lambda: (body.id(), body.number()))
+        body.numbers(2), body.tags()
     body.end()
     return run
 
@@ -202,7 +207,7 @@ def apply_commit(body, run):
         known.status, known.root, known.save = LIVE, saved.root, saved.save
     if known is saved or replaces == 2:
         known.metrics.update(saved.metrics)
-        run.tags.update(dict.fromkeys(tags, saved.id))
+        run.tags.update(dict.fromkeys([] if saved.attachment else tags, saved.id))
 
 
 def apply_update(body, run, target):

@@ -3,6 +3,8 @@
 #include "tests/engine/clock.h"
 #include "tests/engine/nodes/cluster.h"
 
+#include <unistd.h>
+
 TestSuite(node_uploads, .init = fixture_in_memory);
 
 static const ckpt_rule last_and_best[] = {LAST(1), LOWEST("loss", 1)};
@@ -146,6 +148,38 @@ Test(node_uploads, attachments_and_late_metrics_of_any_node_arrive)
     cr_assert_eq(ckpt_list_get(list, 0)->attachment_count, 1);
     ckpt_list_free(list);
     ckpt_store_close(mirror);
+}
+
+/* Once the other node's upload has begun. */
+static int fail_late(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    (void)arg, (void)offset, (void)bytes, (void)size;
+    while (faults_bytes(FAULT_PUT, "/part-0") == 0)
+        usleep(1000);
+    usleep(200 * 1000);
+    return CKPT_EIO;
+}
+
+static void fail_the_first_save(struct rank *rank)
+{
+    ckpt_piece pieces[3];
+    memcpy(pieces, cluster_state(rank, 1).pieces, sizeof pieces);
+    if (rank->comm.rank == 1) {
+        pieces[0].data = NULL;
+        pieces[0].stream = fail_late;
+    }
+    expect_error(ckpt_run_save(rank->run, 1, pieces, 3, NULL), CKPT_EIO, "");
+    expect_ok(cluster_save_loss(rank, 2, 1));
+    expect_ok(cluster_await_mirror(rank));
+    char warning[400];
+    expect_true(!ckpt_store_next_warning(rank->disk, warning, sizeof warning));
+    expect_true(!ckpt_store_next_warning(rank->mirror, warning, sizeof warning));
+}
+
+Test(node_uploads, the_copy_of_a_save_that_fails_on_another_node_is_given_up_at_once)
+{
+    cluster_run((struct job){"ab", .body = fail_the_first_save});
+    cr_assert_str_eq(mirror_steps(), "2");
 }
 
 /* ---- Drains ---- */
