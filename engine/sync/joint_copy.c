@@ -86,6 +86,8 @@ static int check_others(void *arg, size_t missing)
     struct joint_save *save = arg;
     struct joint_copy *joint = save->joint;
     const struct save_request *request = &save->transaction.request;
+    if (joint->uploaders->count == 0)
+        return fail(CKPT_EIO, "another node's share has been lost there: drain that node again");
     bool is_heard = false;
     if (joint->check_source)
         TRY(joint->check_source(joint->arg, &is_heard, request->description.summary.id));

@@ -284,6 +284,14 @@ static int look_for_discarded(void *arg, struct state *state)
     return rc;
 }
 
+/* The disks of nodes follow their history only once the job has saved. Until then, a removal there
+ * would only hide what they still have. */
+static bool may_prune(struct mirror_backlog *backlog)
+{
+    return backlog->local == backlog->claim->disk ||
+           uid_is_set(mirror_claim_wanted(backlog->claim).id);
+}
+
 /* The commits that were held back would have removed these, so retention is applied now. Failing
  * only leaves more on the local disk until the next round, and must not stop the copying. */
 void mirror_backlog_release_holds(struct mirror_backlog *backlog)
@@ -293,7 +301,8 @@ void mirror_backlog_release_holds(struct mirror_backlog *backlog)
     if (log_look_from(&backlog->local->log, 0, look_for_discarded, &release, NULL) == CKPT_OK &&
         release.any)
         store_change(backlog->local, compose_discard, &release, NULL);
-    if (store_append(backlog->local, compose_release, &release, NULL) == CKPT_OK && release.any)
+    if (store_append(backlog->local, compose_release, &release, NULL) == CKPT_OK && release.any &&
+        may_prune(backlog))
         ckpt_store_prune(&decisions, backlog->local, backlog->run, 0);
     ckpt_table_free(decisions);
 }

@@ -4,9 +4,10 @@
 /* The values of `own`. */
 static const char asked, granted;
 
-void mirror_claim_init(struct mirror_claim *claim, ckpt_store *remote, const char *run)
+void mirror_claim_init(struct mirror_claim *claim, ckpt_store *disk, ckpt_store *remote,
+                       const char *run)
 {
-    *claim = (struct mirror_claim){.remote = remote, .run = run};
+    *claim = (struct mirror_claim){.disk = disk, .remote = remote, .run = run};
     pthread_mutex_init(&claim->lock, NULL);
 }
 
@@ -73,7 +74,8 @@ void mirror_claim_cut_off(struct mirror_claim *claim)
 struct claim_attempt {
     struct mirror_claim *claim;
     struct wanted_claim wanted;
-    bool is_again; /* it was granted before, so the mirror has been wiped */
+    bool is_again;  /* it was granted before, so the mirror has been wiped */
+    bool is_fenced; /* on its own disk, so that a claim would only fence its successor */
     bool is_done;
 };
 
@@ -129,7 +131,8 @@ static int compose_claim(void *arg, struct state *state, struct record *record)
     const struct checkpoint_state *rival = find_rival(attempt, run);
     bool has_claim = run_granted_generation(run, attempt->wanted.id) != 0;
     attempt->wanted.has_yielded =
-        !has_claim && rival && rival->summary.step >= attempt->wanted.step;
+        !has_claim &&
+        (attempt->is_fenced || (rival && rival->summary.step >= attempt->wanted.step));
     record->run = claim->run;
     record->save = claim->save;
     if (state_find_open(state, claim->save)) {
@@ -159,6 +162,17 @@ static int look_for_claim(void *arg, struct state *state)
     return CKPT_OK;
 }
 
+static int look_for_successor(void *arg, struct state *state)
+{
+    struct claim_attempt *attempt = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, attempt->claim->run));
+    struct wanted_claim wanted = mirror_claim_wanted(attempt->claim);
+    attempt->is_fenced =
+        uid_equal(wanted.id, attempt->wanted.id) && run->generation > wanted.generation;
+    return CKPT_OK;
+}
+
 int mirror_claim_make(struct mirror_claim *claim, const cancel_flag *cancel)
 {
     struct claim_attempt attempt = {.claim = claim, .wanted = mirror_claim_wanted(claim)};
@@ -172,6 +186,8 @@ int mirror_claim_make(struct mirror_claim *claim, const cancel_flag *cancel)
         TRY(map_put(&claim->own, &id, sizeof id, &asked));
     }
     TRY(log_look_from(&claim->remote->log, 0, look_for_claim, &attempt, cancel));
+    if (!attempt.is_done)
+        TRY(log_look(&claim->disk->log, look_for_successor, &attempt, cancel));
     while (!attempt.is_done)
         TRY(store_append(claim->remote, compose_claim, &attempt, cancel));
     if (!attempt.wanted.has_yielded)

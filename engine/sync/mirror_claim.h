@@ -25,7 +25,7 @@ struct wanted_claim {
 };
 
 struct mirror_claim {
-    ckpt_store *remote;
+    ckpt_store *disk, *remote;
     const char *run;
     pthread_mutex_t lock; /* of these two */
     struct wanted_claim wanted;
@@ -36,7 +36,8 @@ struct mirror_claim {
     struct uid save; /* of the attempt */
 };
 
-void mirror_claim_init(struct mirror_claim *claim, ckpt_store *remote, const char *run);
+void mirror_claim_init(struct mirror_claim *claim, ckpt_store *disk, ckpt_store *remote,
+                       const char *run);
 void mirror_claim_free(struct mirror_claim *claim);
 
 /* Such a checkpoint is no rival, however late it reaches the mirror. */

@@ -11,7 +11,8 @@
 #include <inttypes.h>
 
 enum {
-    SLOWEST_POLL_MS = 2000
+    SLOWEST_POLL_MS = 2000,
+    MOST_PLACINGS = 3
 };
 
 static struct mirror_offer current_offer(struct mirror_rounds *rounds)
@@ -126,10 +127,9 @@ static int copy_placed(bool *copied, struct mirror_rounds *rounds, const struct 
 
 /* The job's own checkpoints go only under its claim, which may be newer than this round. So may the
  * metrics and tags by which the commit applies the policy. */
-static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item,
-                           struct copy_options options)
+static int place_and_copy(bool *copied, struct mirror_rounds *rounds, const struct list_item *item,
+                          struct copy_options options)
 {
-    struct mirror_rounds *rounds = arg;
     struct placement placement = {.run = options.run, .summary = item->description.summary};
     struct uid own = mirror_claim_wanted(&rounds->claim).id;
     placement.summary.is_late = !uid_is_set(own) || !uid_equal(own, placement.summary.claim);
@@ -141,6 +141,19 @@ static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item
     options.as = &placement.summary;
     options.seen_generation = placement.seen_generation;
     return copy_placed(copied, rounds, item, &options);
+}
+
+/* A generation that arrives meanwhile may change its place. A job would find that in its next
+ * round, but a drain has only one. */
+static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item,
+                           struct copy_options options)
+{
+    struct mirror_rounds *rounds = arg;
+    for (int placings = 1;; placings++) {
+        int rc = place_and_copy(copied, rounds, item, options);
+        if (rc != CKPT_ECONFLICT || !rounds->setup.is_drain || placings == MOST_PLACINGS)
+            return rc;
+    }
 }
 
 /* ---- Rank 0, or a drain ---- */
@@ -363,7 +376,7 @@ void mirror_rounds_init(struct mirror_rounds *rounds, const struct mirror_setup 
 {
     *rounds = (struct mirror_rounds){.setup = *setup, .meter = meter, .audits_all = true};
     pthread_mutex_init(&rounds->lock, NULL);
-    mirror_claim_init(&rounds->claim, setup->remote, setup->run);
+    mirror_claim_init(&rounds->claim, setup->disk, setup->remote, setup->run);
     mirror_backlog_init(&rounds->backlog, setup->history, &rounds->claim);
     rounds->backlog.counts_shares = setup->is_drain;
     rounds->policy =

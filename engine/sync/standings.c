@@ -151,10 +151,12 @@ void standings_place(struct summary *summary, const struct standings *standings,
         highest = min_u64(highest, mirrored->generation - 1);
     uint64_t generation =
         max_u64(inherited, min_u64(highest, is_lifted ? inherited + jobs : summary->generation));
-    if (standing && generation != summary->generation) { /* it may now share that with other jobs */
-        summary->revision = 0;
+    if (standing) { /* it may share its generation there with other jobs */
+        uint32_t revision = 0;
         for (const struct standing *earlier = standings->all.items; earlier < standing; earlier++)
-            summary->revision += earlier->summary.step == summary->step;
+            revision += earlier->summary.step == summary->step;
+        if (generation != summary->generation || revision > summary->revision)
+            summary->revision = revision;
     }
     summary->generation = generation;
 }

@@ -236,7 +236,8 @@ static void check_acknowledged(struct attempt *save, ckpt_op *op)
 /* Its step may be taken by another job, or by a save of its own whose outcome it never heard. */
 static unsigned step_refusals(const struct attempt *save)
 {
-    bool is_taken = launch_has_rival(save->launch) || launch_meets_removal(save->launch);
+    bool is_taken = launch_has_rival(save->launch) || launch_meets_removal(save->launch) ||
+                    facts_have_two_roots();
     VEC_EACH (other, &facts.attempts)
         is_taken |= other < save && other->launch == save->launch && other->step == save->step &&
                     !other->acknowledged;
@@ -262,11 +263,11 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
     turn->first_answer = status;
 }
 
-/* A rival may remove a share while rank 0 waits for it. */
+/* A rival may remove a share while rank 0 waits for it, or a delivered one may be lost. */
 static unsigned mirror_refusals(const struct launch *launch)
 {
     return (holdings_were_harmed() ? DAMAGED : 0) |
-           (launch_has_rival(launch) ? 1u << CKPT_ETIMEDOUT : 0);
+           (launch_has_rival(launch) || holdings_were_harmed() ? 1u << CKPT_ETIMEDOUT : 0);
 }
 
 static void await_mirror(const struct rank *rank)
