@@ -242,6 +242,16 @@ static struct uid lineage_of(const struct history_report *report)
     return lineage;
 }
 
+/* A job that never heard how its first save ended begins a second lineage. */
+static bool has_lineage(const struct history_report *report, struct uid lineage)
+{
+    VEC_EACH (item, &report->items)
+        if (item->state != CKPT_STATE_REMOVED &&
+            uid_equal(item->description.summary.lineage, lineage))
+            return true;
+    return false;
+}
+
 /* Between disks that were saved for the job's mirror, that one's log decides. */
 static int check_one_history(const struct tally *tally, const char *run)
 {
@@ -253,7 +263,7 @@ static int check_one_history(const struct tally *tally, const char *run)
     VEC_EACH (report, &tally->reports) {
         struct uid lineage = lineage_of(report);
         if (first && !first->has_jobs_mirror && uid_is_set(lineage) &&
-            !uid_equal(lineage, lineage_of(first)))
+            !has_lineage(first, lineage) && !has_lineage(report, lineage_of(first)))
             return fail(CKPT_ECONFLICT,
                         "%s and %s have runs \"%s\" that share no history: move away the folder "
                         "that is not this job's, or give the job a folder or a run name of its own",

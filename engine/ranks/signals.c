@@ -200,7 +200,7 @@ int signal_put_hello(ckpt_store *store, struct uid token)
     return put_signal(store, token, SIGNAL_HELLO, &object);
 }
 
-int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank)
+static int elect_once(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank)
 {
     struct object_key key = key_of_signal(token, SIGNAL_NODE);
     struct buffer object = begin_signal();
@@ -220,6 +220,16 @@ int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t 
     }
     buffer_free(&object);
     return rc;
+}
+
+int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank)
+{
+    for (int attempt = 0; attempt < MOST_HELLOS; attempt++) {
+        int rc = elect_once(first, store, token, rank);
+        if (rc != CKPT_ENOTFOUND)
+            return rc;
+    }
+    return signal_fail_deleted("each other");
 }
 
 int signal_find_hello(ckpt_store *store, struct uid token)

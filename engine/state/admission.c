@@ -300,16 +300,23 @@ static int fail_not_open(const struct save_request *request, const struct run_st
                 "took its writer for dead; or the store was replaced");
 }
 
-/* Whether a late copy would rank among the checkpoints of another job, which has come to the run
- * since the copy was placed. */
+/* Whether the mirror has changed, since a late copy was placed, in a way that bears on its place:
+ * its job has been granted another generation, or it would outrank what another job has brought. */
 static bool is_misplaced(const struct save_request *request, const struct run_state *run,
                          const struct summary *summary)
 {
+    if (!summary->is_late)
+        return false;
     const struct checkpoint_state *last = run_last(run, false);
-    bool is_own = last && last->summary.generation == run->generation &&
-                  uid_equal(last->summary.claim, summary->claim);
-    return summary->is_late && !is_own && run->generation > request->mirrored.generation &&
-           summary->generation >= run->generation;
+    uint64_t granted = run_granted_generation(run, summary->claim);
+    if (granted > request->mirrored.generation && granted != summary->generation)
+        return true;
+    bool is_own = last && uid_equal(last->summary.claim, summary->claim);
+    if (last && !is_own && granted == 0 && !uid_equal(last->summary.id, request->mirrored.latest) &&
+        !summary_is_after(&last->summary, summary))
+        return true;
+    return !(is_own && last->summary.generation == run->generation) &&
+           run->generation > request->mirrored.generation && summary->generation >= run->generation;
 }
 
 static bool repeats_last_job(const struct policy_request *policy_request,

@@ -45,6 +45,7 @@ struct mirrored_run {
     uint64_t generation;
     bool has_checkpoints;
     int64_t latest_step;
+    struct uid latest; /* for a copy */
 
     /* What has become of this job's claim there. */
     struct uid claim;

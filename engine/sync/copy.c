@@ -461,7 +461,7 @@ int copy_describe(struct save_request *request, const struct list_item *item,
         summary->lineage = uid_is_set(summary->lineage) ? summary->lineage : options->lineage;
         request->prunes = options->prunes;
         request->restores = options->restores;
-        request->mirrored.generation = options->seen_generation;
+        request->mirrored = options->seen;
     }
     TRY(random_fill(&request->save, sizeof request->save));
     request->save.bytes[0] = run_first_byte(request->description.run);

@@ -39,7 +39,7 @@ struct copy_options {
     bool restores;              /* it is known to be removed */
     const struct summary *as;   /* in place of its own, or NULL */
     bool prunes;
-    uint64_t seen_generation; /* the run's there, when a late copy was given its own */
+    struct mirrored_run seen; /* the run there, when a late copy was given its place */
 };
 
 /* `item` is from a list of `from`, and `options` is NULL to repair. `*copied` stays false if the

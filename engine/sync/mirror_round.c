@@ -53,7 +53,7 @@ struct placement {
     struct summary summary;
     struct standings standings;
     struct uid own_claim;
-    uint64_t seen_generation;
+    struct mirrored_run seen;
     bool may_go;
 };
 
@@ -65,7 +65,9 @@ static int look_at_place(void *arg, struct state *state)
     struct summary *summary = &placement->summary;
     standings_judge(&placement->standings, run, placement->own_claim);
     standings_place(summary, &placement->standings, run);
-    placement->seen_generation = run->generation;
+    const struct checkpoint_state *latest = run_last(run, false);
+    placement->seen.generation = run->generation;
+    placement->seen.latest = latest ? latest->summary.id : (struct uid){0};
     placement->may_go = !standings_set_aside(&placement->standings, summary->id) &&
                         (summary->is_late || run_granted_generation(run, summary->claim) != 0);
     return CKPT_OK;
@@ -139,19 +141,21 @@ static int place_and_copy(bool *copied, struct mirror_rounds *rounds, const stru
     if (!placement.may_go)
         return CKPT_OK;
     options.as = &placement.summary;
-    options.seen_generation = placement.seen_generation;
+    options.seen = placement.seen;
     return copy_placed(copied, rounds, item, &options);
 }
 
-/* A generation that arrives meanwhile may change its place. A job would find that in its next
- * round, but a drain has only one. */
+/* One that another job saved is placed again if the mirror changes under the copy. */
 static int copy_for_mirror(void *arg, bool *copied, const struct list_item *item,
                            struct copy_options options)
 {
     struct mirror_rounds *rounds = arg;
     for (int placings = 1;; placings++) {
         int rc = place_and_copy(copied, rounds, item, options);
-        if (rc != CKPT_ECONFLICT || !rounds->setup.is_drain || placings == MOST_PLACINGS)
+        if (rc != CKPT_ECONFLICT || placings == MOST_PLACINGS)
+            return rc;
+        struct uid own = mirror_claim_wanted(&rounds->claim).id;
+        if (uid_is_set(own) && uid_equal(own, item->description.summary.claim))
             return rc;
     }
 }

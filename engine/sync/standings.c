@@ -133,32 +133,38 @@ static bool is_claimed(const struct run_state *mirrored)
            (claims > 0 && mirrored->claims.items[claims - 1].generation == mirrored->generation);
 }
 
+/* Checkpoints of one step that are of several generations here may be of one there. */
+static void count_revision(struct summary *summary, const struct standings *standings,
+                           const struct standing *standing, bool of_own_job)
+{
+    uint32_t revision = 0;
+    for (const struct standing *earlier = standings->all.items; standing && earlier < standing;
+         earlier++)
+        revision += earlier->summary.step == summary->step &&
+                    (!of_own_job || uid_equal(earlier->summary.claim, summary->claim));
+    summary->revision = (uint32_t)max_u64(summary->revision, revision);
+}
+
 /* The mirror may have given an ancestor a higher generation than it has here, and each job since
  * comes one later. They all stay below another job that has claimed the run. */
 void standings_place(struct summary *summary, const struct standings *standings,
                      const struct run_state *mirrored)
 {
     uint64_t known = known_generation(mirrored, summary), jobs = 0;
-    if (known != 0 || find_arrived(mirrored, summary->id)) {
+    struct standing *standing = find(standings, summary->id);
+    bool is_known = known != 0 || find_arrived(mirrored, summary->id);
+    count_revision(summary, standings, standing, is_known);
+    if (is_known) {
         summary->generation = known;
         return;
     }
-    struct standing *standing = find(standings, summary->id);
     uint64_t inherited = standing ? inherited_generation(&jobs, standings, standing, mirrored) : 0;
     uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);
-    uint64_t generation =
+    summary->generation =
         max_u64(inherited, min_u64(highest, is_lifted ? inherited + jobs : summary->generation));
-    if (standing) { /* it may share its generation there with other jobs */
-        uint32_t revision = 0;
-        for (const struct standing *earlier = standings->all.items; earlier < standing; earlier++)
-            revision += earlier->summary.step == summary->step;
-        if (generation != summary->generation || revision > summary->revision)
-            summary->revision = revision;
-    }
-    summary->generation = generation;
 }
 
 /* The last of its ancestors that the mirror has, or NULL. */
@@ -176,6 +182,26 @@ static const struct checkpoint_state *find_fork(const struct standings *standing
     }
 }
 
+/* Whether its job has a claim by which it is, or would be, after `latest` in the mirror. */
+static bool is_claimed_after(const struct summary *summary, const struct checkpoint_state *latest,
+                             const struct run_state *mirrored)
+{
+    struct summary placed = *summary;
+    placed.generation = run_granted_generation(mirrored, summary->claim);
+    return placed.generation != 0 && summary_is_after(&placed, &latest->summary);
+}
+
+/* The latest was copied before its job's claim, which is later than this one's, and so ranks lower
+ * than it should. */
+static bool would_pass_later_claim(const struct standing *standing,
+                                   const struct run_state *mirrored)
+{
+    const struct checkpoint_state *latest = run_last(mirrored, false);
+    return latest && is_claimed_after(&standing->summary, latest, mirrored) &&
+           run_granted_generation(mirrored, latest->summary.claim) >
+               run_granted_generation(mirrored, standing->summary.claim);
+}
+
 /* After the fork, the mirror may have only what this disk has after the checkpoint too. */
 static bool has_diverged(const struct standings *standings, struct standing *standing,
                          const struct run_state *mirrored)
@@ -183,6 +209,11 @@ static bool has_diverged(const struct standings *standings, struct standing *sta
     const struct checkpoint_state *latest = run_last(mirrored, false);
     if (!latest)
         return false;
+    for (const struct standing *on = standing->parent; on && !run_find(mirrored, on->summary.id);
+         on = on->parent)
+        if (is_claimed_after(&on->summary, latest, mirrored) &&
+            !would_pass_later_claim(on, mirrored))
+            return false;
     const struct checkpoint_state *fork = find_fork(standings, standing, mirrored);
     if (fork && fork >= latest)
         return false;
@@ -218,7 +249,7 @@ static void judge_one(const struct standings *standings, struct standing *standi
         standing->is_set_aside = known->is_discarded || was_removed_as_latest(mirrored, known);
     else
         standing->is_set_aside =
-            standing->is_marked ||
+            standing->is_marked || would_pass_later_claim(standing, mirrored) ||
             (!standing->is_accepted && has_diverged(standings, standing, mirrored));
 }
 
