@@ -20,7 +20,7 @@ static int look_at_policy(void *arg, struct state *state)
     struct stored_policy *out = query->out;
     *out = (struct stored_policy){.source = run->policy_source,
                                   .run_exists = true,
-                                  .has_checkpoints = run->checkpoints.count > 0,
+                                  .has_checkpoints = run_last(run, false) != NULL,
                                   .has_policy = run->has_policy,
                                   .has_job_policy = run->job_policy_state == JOB_POLICY_KNOWN};
     TRY(policy_copy(&out->job_policy, run->job_policy.rules, run->job_policy.count, query->arena));
