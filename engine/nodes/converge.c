@@ -31,7 +31,16 @@ static void compose_drop(struct record *record, struct uid save, int status, con
     record->message = message;
 }
 
-/* Oldest first, since a commit supersedes the held saves before it. */
+static bool has_child(const struct convergence *convergence, struct uid id)
+{
+    VEC_EACH (item, &convergence->history->checkpoints)
+        if (uid_equal(item->description.summary.parent, id))
+            return true;
+    return false;
+}
+
+/* Oldest first, since a commit supersedes the held saves before it. One that the policy does not
+ * keep still leaves its summary if it is a parent, for later jobs to trace descent by. */
 static int compose_held(struct record *record, struct convergence *convergence,
                         const struct run_state *run)
 {
@@ -46,7 +55,8 @@ static int compose_held(struct record *record, struct convergence *convergence,
     if (!first)
         return CKPT_OK;
     const struct list_item *item = in_history(convergence, first);
-    if (item->info.state == CKPT_STATE_REMOVED) {
+    bool is_removed = item->info.state == CKPT_STATE_REMOVED;
+    if (is_removed && !has_child(convergence, first->summary.id)) {
         compose_drop(record, first->references.save, CKPT_ECANCELED, "the policy does not keep it");
         return CKPT_OK;
     }
@@ -59,6 +69,7 @@ static int compose_held(struct record *record, struct convergence *convergence,
     record->packs = first->references.packs;
     record->pack_count = first->references.pack_count;
     convergence->has_committed = true;
+    TRY(is_removed ? record_add_id(record, first->summary.id) : CKPT_OK);
     return supersede_held_saves(run, record);
 }
 

@@ -251,7 +251,9 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
     bool in_doubt = status == CKPT_EUNKNOWN ||
                     (status != CKPT_OK && strstr(ckpt_error_message(), "counts only if"));
     tally(DISK_REFUSES, status == CKPT_EACCESS || status == CKPT_ENOSPACE);
-    if (job_succeeds(rank, "save", status, step_refusals(save)))
+    /* Rank 0 cancels a save that its disk has hung under. */
+    unsigned canceled = turn->first_answer == CKPT_ETIMEDOUT ? CANCELED : 0;
+    if (job_succeeds(rank, "save", status, step_refusals(save) | canceled))
         check_acknowledged(save, op);
     if (process_self()->dead)
         return;
