@@ -183,7 +183,8 @@ static int open_spread(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *list, st
     return take_leases(*out, run);
 }
 
-/* Wherever rank 0 found it, the disks may have some of it. */
+/* Wherever rank 0 found it, the disks may have some of it. Once that has failed, the mirror's copy
+ * is read alone. */
 static int open_on_nodes(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
                          const struct buffer *chosen)
 {
@@ -191,8 +192,11 @@ static int open_on_nodes(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store
     ckpt_list *list = NULL;
     struct spread spread = {0};
     int rc = group_agree(group, list_decode(&list, chosen));
-    if (rc == CKPT_OK && list) {
-        const struct description *description = &list->checkpoints.items->description;
+    const struct description *description = list ? &list->checkpoints.items->description : NULL;
+    if (rc == CKPT_OK && description &&
+        !(store == run->mirror_store &&
+          uid_equal(description->summary.id, run->nodes.distrusted))) {
+        run->nodes.last_spread = description->summary.id;
         rc = spread_open(&spread, &run->nodes, description->run, description->summary.id,
                          group->comm.exchange != NULL);
     }

@@ -186,8 +186,10 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
     failure_keep(&context->last_failure, rc);
     *again = context->falls_back &&
              (rc == CKPT_ECORRUPT || (rc == CKPT_ENOTFOUND && context->vanished++ < MOST_VANISHED));
-    if (rc == CKPT_ECORRUPT)
+    if (rc == CKPT_ECORRUPT) {
         failure_keep(&context->damage, rc);
+        run->nodes.distrusted = run->nodes.last_spread;
+    }
     ckpt_checkpoint_close(*resumed);
     *resumed = NULL;
     return failure_raise(&context->last_failure);

@@ -30,6 +30,8 @@ struct nodes {
     uint64_t counted_at;  /* this disk's last record, at the last census or convergence */
     ckpt_list *delivered; /* on rank 0: the single shares that the mirror was last seen to have */
     struct coverage coverage;
+    /* The checkpoint that was last opened from the disks, and one that then proved damaged. */
+    struct uid last_spread, distrusted;
 };
 
 /* Collective, with the group, the stores and the run set. Ranks that may not write cannot look for

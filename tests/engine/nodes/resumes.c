@@ -145,6 +145,15 @@ static void rot_a_pack(char letter, const char *address)
     ckpt_store_close(disk);
 }
 
+Test(node_resumes, the_mirror_stands_in_for_a_manifest_that_a_node_has_lost)
+{
+    cluster_run((struct job){"ab", train, .last = 2});
+    ckpt_store *disk = cluster_disk('b');
+    scratch_remove(file_of(disk, "disk-b", "run@2", "part-"));
+    ckpt_store_close(disk);
+    cluster_run((struct job){"ba", train, .resumes = 2});
+}
+
 Test(node_resumes, rot_on_any_nodes_disk_is_made_good_from_the_mirror)
 {
     cluster_run((struct job){"ab", train, .last = 1});
