@@ -196,9 +196,10 @@ static int open_on_nodes(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store
     if (rc == CKPT_OK && description &&
         !(store == run->mirror_store &&
           uid_equal(description->summary.id, run->nodes.distrusted))) {
-        run->nodes.last_spread = description->summary.id;
         rc = spread_open(&spread, &run->nodes, description->run, description->summary.id,
                          group->comm.exchange != NULL);
+        if (rc != CKPT_OK || spread.places)
+            run->nodes.last_spread = description->summary.id;
     }
     if (rc == CKPT_OK && list && spread.places)
         return group_agree(group, open_spread(out, run, list, &spread));

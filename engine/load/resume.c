@@ -26,6 +26,8 @@ struct resume_context {
     struct map tried;      /* the leader's set of the saves that did not load */
     struct failure damage; /* why the newest did not */
     struct uid last_save;  /* the leader's last choice */
+    bool was_in_mirror;
+    bool was_spread; /* that choice was read from the nodes' disks */
     struct failure last_failure;
     unsigned vanished;
     bool has_recovered;
@@ -118,7 +120,8 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
     if (!context->has_recovered || context->last_failure.status == CKPT_ECORRUPT)
         TRY(in_both_stores(context, recover_in));
     context->has_recovered = true;
-    if (context->last_failure.status == CKPT_ECORRUPT)
+    if (context->last_failure.status == CKPT_ECORRUPT &&
+        !(context->was_in_mirror && context->was_spread))
         TRY(map_mark(&context->tried, &context->last_save, sizeof context->last_save));
     TRY(choose_untried(resolution, context));
     const struct list_item *item = resolution_item(resolution);
@@ -137,6 +140,7 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
                     name, item->info.step);
     if (item) {
         context->last_save = item->save;
+        context->was_in_mirror = resolution->in_mirror;
         return CKPT_OK;
     }
     if (context->damage.status != CKPT_OK)
@@ -175,6 +179,7 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
         resolution_free(&resolution);
         return rc;
     }
+    run->nodes.last_spread = (struct uid){0};
     rc = checkpoint_open_together(resumed, run, &resolution, CKPT_OK);
     if (rc == CKPT_OK && context->falls_back)
         rc = blind_check_resume(run, *resumed ? (*resumed)->item : NULL);
@@ -188,7 +193,9 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
              (rc == CKPT_ECORRUPT || (rc == CKPT_ENOTFOUND && context->vanished++ < MOST_VANISHED));
     if (rc == CKPT_ECORRUPT) {
         failure_keep(&context->damage, rc);
-        run->nodes.distrusted = run->nodes.last_spread;
+        context->was_spread = uid_is_set(run->nodes.last_spread);
+        if (context->was_spread)
+            run->nodes.distrusted = run->nodes.last_spread;
     }
     ckpt_checkpoint_close(*resumed);
     *resumed = NULL;

@@ -180,7 +180,8 @@ static int merge_tags(void *arg, struct state *state)
     return CKPT_OK;
 }
 
-int delivery_adopt(struct transaction *transaction, const struct list_item *delivery)
+int delivery_adopt(struct transaction *transaction, const struct list_item *delivery,
+                   int lost_status)
 {
     const cancel_flag *cancel = &transaction->meter->cancel;
     struct metric_set *metrics = &transaction->request.description.summary.metrics;
@@ -190,7 +191,7 @@ int delivery_adopt(struct transaction *transaction, const struct list_item *deli
     bool present;
     TRY(check_present(&present, transaction->store, delivery, cancel));
     if (!present)
-        return fail(CKPT_EIO, "share %" PRIu32 " has lost files there: drain its node again",
+        return fail(lost_status, "share %" PRIu32 " has lost files there: drain its node again",
                     delivery->description.summary.share.index + 1);
     struct manifest_reader manifest;
     int rc = manifest_reader_open_whole(&manifest, transaction->store->storage, delivery->save,

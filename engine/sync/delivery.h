@@ -19,7 +19,8 @@ int delivery_send(struct buffer *missing, struct copier *copier, const struct li
                   struct meter *meter);
 
 /* Puts the parts of a delivery into an open transaction that began after it, and gives the
- * checkpoint the metrics and tags that it lacks. */
-int delivery_adopt(struct transaction *transaction, const struct list_item *delivery);
+ * checkpoint the metrics and tags that it lacks. If it has lost files, that gives `lost_status`. */
+int delivery_adopt(struct transaction *transaction, const struct list_item *delivery,
+                   int lost_status);
 
 #endif

@@ -89,10 +89,14 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
         TRY(mirror_round_audit(rounds));
     for (size_t i = run->held.count; i-- > 0;)
         TRY(mirror_round_send_held(rounds, run->held.items[i]));
-    TRY(failure_raise(&rounds->syncer.first_damage));
-    TRY(mirror_round_run(rounds));
+    /* Damage to one checkpoint keeps back no other. */
+    struct failure damage = rounds->syncer.first_damage;
+    int rc = mirror_round_run(rounds);
+    TRY(rc == CKPT_ECORRUPT ? CKPT_OK : rc);
+    failure_keep(&damage, rc);
     TRY(complete_deliveries(rounds, run->name));
-    return failure_raise(&rounds->syncer.first_damage);
+    failure_keep(&damage, failure_raise(&rounds->syncer.first_damage));
+    return failure_raise(&damage);
 }
 
 static int drain_run(struct drain *drain, const struct drained_run *run)

@@ -81,13 +81,19 @@ static int look_at_deliveries(void *arg, struct state *state)
 
 /* ---- Rank 0 ---- */
 
+static bool is_drain(const struct joint_copy *joint)
+{
+    return joint->uploaders->count == 0;
+}
+
 static int check_others(void *arg, size_t missing)
 {
     struct joint_save *save = arg;
     struct joint_copy *joint = save->joint;
     const struct save_request *request = &save->transaction.request;
-    if (joint->uploaders->count == 0)
-        return fail(CKPT_EIO, "another node's share has been lost there: drain that node again");
+    if (is_drain(joint))
+        return fail(CKPT_ECORRUPT,
+                    "another node's share has been lost there: drain that node again");
     bool is_heard = false;
     if (joint->check_source)
         TRY(joint->check_source(joint->arg, &is_heard, request->description.summary.id));
@@ -112,8 +118,10 @@ static int write_and_commit(struct joint_save *save, size_t part_count)
     struct transaction *transaction = &save->transaction;
     TRY(log_look_from(&transaction->store->log, 0, look_at_deliveries, save, NULL));
     TRY(has_to_send(save) ? send_own_parts(save) : CKPT_OK);
+    /* A job tries again, with that node's help. A drain can only go on to the next checkpoint. */
     VEC_EACH (delivery, &save->delivered->checkpoints)
-        TRY(delivery_adopt(transaction, delivery));
+        TRY(delivery_adopt(transaction, delivery,
+                           is_drain(save->joint) ? CKPT_ECORRUPT : CKPT_EIO));
     struct assembly assembly;
     int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
                             part_count);
