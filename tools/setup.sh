@@ -7,7 +7,8 @@ cache=${XDG_CACHE_HOME:-~/.cache}/chunkpoint-tests
 
 # The Debian packages that the tests need, beyond the library's own.
 # shellcheck disable=SC2034
-test_packages=(libcriterion-dev libmpich-dev mpich curl g++ git patchelf python3-venv sqlite3 time)
+test_packages=(libcriterion-dev libmpich-dev mpich curl g++ git patchelf python3-venv sqlite3 time qemu-user)
+[[ $HOSTTYPE != x86_64 ]] || test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 
 heading() {
     printf '\n== %s\n' "$*"

@@ -2,11 +2,11 @@
  *
  * In trained weights only the exponents are predictable, and only one at a time. So tensors are
  * split into byte planes, a sample of each plane says whether it is worth any work, and those that
- * are get Huffman coding with no search for matches. */
+ * are get tiers. Where those fit badly, zstd's Huffman coder takes their place. */
 #include "engine/chunk/codec.h"
 
 #include "base/buffer.h"
-#include "engine/chunk/planes.h"
+#include "engine/chunk/tier_choice.h"
 
 #include <math.h>
 #include <string.h>
@@ -14,12 +14,8 @@
 
 enum {
     SMALLEST_CODED = 64, /* fewer bytes would not repay a frame's header */
-    FLAG_ROTATE = 1,
-    HEADER_FIXED = 2, /* the width and the flags */
+    HEADER_FIXED = 2,    /* the width and the rotation */
     PLANE_SIZE_BYTES = 4,
-
-    SAMPLE_WINDOWS = 64,
-    WINDOW_BYTES = 32,
 
     /* Planes a power of two apart would compete for the same cache sets. */
     PLANE_SKEW = 320,
@@ -28,6 +24,10 @@ enum {
     FRAMES_BYTES = CODEC_MAX_RAW_BYTES + CODEC_MAX_RAW_BYTES / 4
 };
 
+_Static_assert((size_t)PLANES_BYTES >= TIERED_SCRATCH_BYTES &&
+                   FRAMES_BYTES >= CODEC_MAX_RAW_BYTES + TIERED_SLACK_BYTES,
+               "tiers use the same buffers");
+
 /* A plane with more bits of entropy in each byte costs more time to code than it saves in I/O. That
  * leaves out the 7-bit plane of Adam's second moments, where the sign is the one spare bit.
  * Where elements are single bytes there is no better plane to code, so a smaller gain will do. */
@@ -35,11 +35,15 @@ static const float PLANE_NOISE_BITS = 6.8F;
 static const float BYTE_NOISE_BITS = 7.7F;
 static const float FEW_RUNS = 0.04F;
 
+/* How many more bits than Huffman's a byte may take, for tiers' speed. */
+static const float TIERS_SPARE_BITS = 0.4F;
+
 enum method {
     METHOD_HUFFMAN, /* entropy coding alone */
     METHOD_RUNS,    /* with a sparse search that finds long runs */
     METHOD_GENERAL, /* zstd as it comes */
-    METHOD_COUNT
+    METHOD_COUNT,
+    METHOD_NONE
 };
 
 /* Contexts and buffers are made on first use: a loader never needs the encoder's. */
@@ -72,45 +76,6 @@ void coder_free(struct coder *coder)
 static uint8_t *plane_room(struct coder *coder, unsigned plane, size_t count)
 {
     return coder->planes.data + plane * (round_up(count, 64) + PLANE_SKEW);
-}
-
-/* ---- Sampling ---- */
-
-struct sample {
-    float bits; /* of entropy in a byte */
-    float runs; /* the share of windows that hold one repeated byte */
-};
-
-static bool is_constant(const uint8_t *bytes, size_t size)
-{
-    return memcmp(bytes, bytes + 1, size - 1) == 0;
-}
-
-static float entropy_bits(const uint16_t counts[256], size_t total)
-{
-    float sum = 0;
-    for (size_t i = 0; i < 256; i++)
-        if (counts[i] > 1)
-            sum += (float)counts[i] * log2f(counts[i]);
-    return log2f((float)total) - sum / (float)total;
-}
-
-/* Looks at one window in each of several equal stretches. Its place in the stretch varies, or every
- * window could fall on the same columns of a matrix. */
-static struct sample sample_bytes(const uint8_t *bytes, size_t size)
-{
-    size_t windows = min_u64(SAMPLE_WINDOWS, size / WINDOW_BYTES), stretch = size / windows;
-    uint16_t counts[256] = {0};
-    size_t constant = 0;
-    for (size_t w = 0; w < windows; w++) {
-        size_t scattered = (w * 40503 & 0xffff) * (stretch - WINDOW_BYTES) >> 16;
-        const uint8_t *window = bytes + w * stretch + scattered;
-        constant += is_constant(window, WINDOW_BYTES);
-        for (size_t i = 0; i < WINDOW_BYTES; i++)
-            counts[window[i]]++;
-    }
-    return (struct sample){.bits = entropy_bits(counts, windows * WINDOW_BYTES),
-                           .runs = (float)constant / (float)windows};
 }
 
 /* ---- Encoding ---- */
@@ -154,18 +119,13 @@ static int compress(struct coder *coder, ckpt_bytes *part, enum method method)
     return CKPT_OK;
 }
 
-static int encode_plane(struct coder *coder, ckpt_bytes *plane, float noise_bits)
+static int encode_plane(struct coder *coder, ckpt_bytes *plane, enum method method)
 {
-    if (is_constant(plane->data, plane->size)) {
+    if (bytes_are_constant(plane->data, plane->size))
         plane->size = 1;
-        return CKPT_OK;
-    }
-    if (plane->size < SMALLEST_CODED)
-        return CKPT_OK;
-    struct sample sample = sample_bytes(plane->data, plane->size);
-    if (sample.runs > FEW_RUNS)
-        return compress(coder, plane, METHOD_RUNS);
-    return sample.bits < noise_bits ? compress(coder, plane, METHOD_HUFFMAN) : CKPT_OK;
+    else if (method != METHOD_NONE && plane->size >= SMALLEST_CODED)
+        return compress(coder, plane, method);
+    return CKPT_OK;
 }
 
 static void add_part(struct encoded *out, ckpt_bytes part)
@@ -175,7 +135,7 @@ static void add_part(struct encoded *out, ckpt_bytes part)
 }
 
 static int encode_planes(struct coder *coder, struct encoded *out, struct planes_layout layout,
-                         const uint8_t *raw, size_t raw_size)
+                         const enum method *methods, const uint8_t *raw, size_t raw_size)
 {
     size_t count = raw_size / layout.width, tail = raw_size % layout.width;
     uint8_t *planes[PLANES_MAX] = {0};
@@ -186,13 +146,13 @@ static int encode_planes(struct coder *coder, struct encoded *out, struct planes
         planes_split(planes, raw, count, layout);
     }
     coder->header[0] = (uint8_t)layout.width;
-    coder->header[1] = layout.rotate ? FLAG_ROTATE : 0;
+    coder->header[1] = layout.rotate;
     uint8_t *sizes = coder->header + HEADER_FIXED;
     *out = (struct encoded){.codec = CODEC_PLANES};
     add_part(out, (ckpt_bytes){coder->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
     for (unsigned p = 0; p < layout.width; p++) {
         ckpt_bytes plane = {layout.width > 1 ? planes[p] : raw, count};
-        TRY(encode_plane(coder, &plane, layout.width > 1 ? PLANE_NOISE_BITS : BYTE_NOISE_BITS));
+        TRY(encode_plane(coder, &plane, methods[p]));
         add_part(out, plane);
         for (unsigned i = 0; i < PLANE_SIZE_BYTES; i++)
             *sizes++ = (uint8_t)(plane.size >> 8 * i);
@@ -202,11 +162,60 @@ static int encode_planes(struct coder *coder, struct encoded *out, struct planes
     return CKPT_OK;
 }
 
+/* Gives zstd's method for a plane, and its form among tiers. Returns whether that form suits it. */
+static bool choose_plane(enum method *method, struct plane_form *form, const struct sample *sample,
+                         float noise_bits)
+{
+    if (sample->runs > FEW_RUNS) {
+        *method = METHOD_RUNS;
+        for (unsigned value = 0; value < 256; value++)
+            if (sample->counts[value] == sample->total)
+                *form = (struct plane_form){.is_constant = true, .value = (uint8_t)value};
+        return form->is_constant;
+    }
+    float entropy = sample_entropy(sample, noise_bits);
+    *method = entropy < noise_bits ? METHOD_HUFFMAN : METHOD_NONE;
+    return *method == METHOD_NONE ||
+           tiers_choose(form, sample) <= fmaxf(entropy, 1) + TIERS_SPARE_BITS;
+}
+
+/* Leaves `out` as it is if every plane is noise. */
+static int encode_tensor(struct coder *coder, struct encoded *out, struct planes_layout layout,
+                         const uint8_t *raw, size_t raw_size)
+{
+    struct sample samples[PLANES_MAX];
+    sample_planes(samples, raw, raw_size / layout.width, layout);
+    struct tiered_form form = {.layout = layout};
+    enum method methods[PLANES_MAX] = {0};
+    bool suits_tiers = true, is_noise = true;
+    for (unsigned p = 0; p < layout.width; p++) {
+        suits_tiers &= choose_plane(&methods[p], &form.planes[p], &samples[p],
+                                    layout.width > 1 ? PLANE_NOISE_BITS : BYTE_NOISE_BITS);
+        is_noise &= methods[p] == METHOD_NONE;
+    }
+    if (is_noise)
+        return CKPT_OK;
+    if (suits_tiers) {
+        TRY(pages_reserve(&coder->planes, PLANES_BYTES));
+        TRY(pages_reserve(&coder->frames, FRAMES_BYTES));
+        size_t size = tiered_encode(coder->frames.data, &form, (ckpt_bytes){raw, raw_size},
+                                    coder->planes.data);
+        if (size > 0) {
+            *out = (struct encoded){.codec = CODEC_TIERS};
+            add_part(out, (ckpt_bytes){coder->frames.data, size});
+            return CKPT_OK;
+        }
+    }
+    return encode_planes(coder, out, layout, methods, raw, raw_size);
+}
+
 static int encode_blob(struct coder *coder, struct encoded *out, const uint8_t *raw,
                        size_t raw_size)
 {
     ckpt_bytes whole = {raw, raw_size};
-    if (sample_bytes(raw, raw_size).bits < BYTE_NOISE_BITS)
+    struct sample sample;
+    sample_planes(&sample, raw, raw_size, (struct planes_layout){.width = 1});
+    if (sample_entropy(&sample, BYTE_NOISE_BITS) < BYTE_NOISE_BITS)
         TRY(compress(coder, &whole, METHOD_GENERAL));
     *out = (struct encoded){.codec = CODEC_ZSTD};
     add_part(out, whole);
@@ -252,16 +261,17 @@ int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, con
 {
     if (raw_size > CODEC_MAX_RAW_BYTES)
         return fail(CKPT_ELIMIT, "a chunk of %zu bytes is too large to encode", raw_size);
-    if (raw_size >= SMALLEST_CODED) {
-        struct planes_layout layout = layout_of(dtype);
-        coder->frames_used = 0;
-        TRY(layout.width ? encode_planes(coder, out, layout, raw, raw_size)
-                         : encode_blob(coder, out, raw, raw_size));
-        if (out->size < raw_size)
-            return CKPT_OK;
-    }
-    *out = (struct encoded){.codec = CODEC_RAW};
-    add_part(out, (ckpt_bytes){raw, raw_size});
+    struct encoded plain = {.codec = CODEC_RAW};
+    add_part(&plain, (ckpt_bytes){raw, raw_size});
+    *out = plain;
+    if (raw_size < SMALLEST_CODED)
+        return CKPT_OK;
+    struct planes_layout layout = layout_of(dtype);
+    coder->frames_used = 0;
+    TRY(layout.width ? encode_tensor(coder, out, layout, raw, raw_size)
+                     : encode_blob(coder, out, raw, raw_size));
+    if (out->size >= raw_size)
+        *out = plain;
     return CKPT_OK;
 }
 
@@ -304,11 +314,9 @@ static bool parse_planes(struct stored_planes *planes, size_t raw_size, struct c
 {
     uint8_t fixed[HEADER_FIXED] = {0};
     cursor_get(&in, fixed, sizeof fixed);
-    unsigned width = fixed[0], flags = fixed[1];
-    if ((width != 1 && width != 2 && width != 4 && width != 8) ||
-        flags > (width > 1 ? FLAG_ROTATE : 0))
+    unsigned width = fixed[0];
+    if (!planes_layout_read(&planes->layout, width, fixed[1]))
         return false;
-    planes->layout = (struct planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
     planes->count = raw_size / width;
     for (unsigned p = 0; p < width; p++) {
         planes->planes[p].size = cursor_u32(&in);
@@ -343,15 +351,25 @@ static int decode_planes(struct coder *coder, uint8_t *raw, size_t raw_size, ckp
     return CKPT_OK;
 }
 
+static int decode_tiers(struct coder *coder, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
+{
+    TRY(pages_reserve(&coder->planes, PLANES_BYTES));
+    return tiered_decode(raw, raw_size, stored, coder->planes.data)
+               ? CKPT_OK
+               : fail(CKPT_ECORRUPT, "a chunk's tiers are malformed");
+}
+
 int coder_decode(struct coder *coder, void *raw, size_t raw_size, unsigned codec,
                  const void *stored, size_t stored_size)
 {
-    if (codec > CODEC_PLANES)
+    if (codec >= CODEC_COUNT)
         return fail(CKPT_EVERSION, "a chunk uses codec %u, which needs a newer release", codec);
     if (raw_size > CODEC_MAX_RAW_BYTES || stored_size > raw_size ||
         (codec == CODEC_RAW && stored_size != raw_size))
         return fail(CKPT_ECORRUPT, "a chunk of %zu bytes cannot be stored in %zu", raw_size,
                     stored_size);
+    if (codec == CODEC_TIERS)
+        return decode_tiers(coder, raw, raw_size, (ckpt_bytes){stored, stored_size});
     if (codec == CODEC_PLANES)
         return decode_planes(coder, raw, raw_size, (ckpt_bytes){stored, stored_size});
     if (codec == CODEC_ZSTD)

@@ -10,8 +10,10 @@
 
 enum codec_id {
     CODEC_RAW = 0,
-    CODEC_ZSTD = 1,  /* one zstd frame */
-    CODEC_PLANES = 2 /* byte planes, each raw, one repeated byte or a zstd frame */
+    CODEC_ZSTD = 1,   /* one zstd frame */
+    CODEC_PLANES = 2, /* byte planes, each raw, one repeated byte or a zstd frame */
+    CODEC_TIERS = 3,  /* byte planes, each raw, one repeated byte or coded in tiers */
+    CODEC_COUNT
 };
 
 enum {

@@ -18,6 +18,13 @@ struct planes_layout {
     bool rotate;
 };
 
+/* From its stored bytes. Returns whether they are valid. */
+static inline bool planes_layout_read(struct planes_layout *out, unsigned width, unsigned rotate)
+{
+    *out = (struct planes_layout){.width = width, .rotate = rotate == 1};
+    return (width == 1 || width == 2 || width == 4 || width == 8) && rotate <= (width > 1);
+}
+
 /* These take `count` elements at any alignment, and use SIMD where the CPU has it. */
 void planes_split(uint8_t *const *planes, const uint8_t *elements, size_t count,
                   struct planes_layout layout);

@@ -18,6 +18,7 @@ BEGIN, COMMIT, ABORT, UPDATE, POLICY, REMOVE, DAMAGE = range(1, 8)
 SWEEP, RESET, RELEASE, HOLD, CLEAR, MIRROR = range(8, 14)
 VERSIONS = {b"M": 1, b"L": 2, b"S": 2, b"R": 2, b"P": 2, b"I": 1, b"G": 1, b"H": 1}
 MAY_BE_SKIPPED = 1
+BLOCK = 16384
 
 
 class NewerFormatError(Exception):
@@ -298,20 +299,63 @@ def inflate(frame, size):
     return zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
 
 
-def merge_planes(body, raw_size):
-    width, rotate = body.fixed("BB")
-    count = raw_size // width
-    elements = np.empty((count, width), np.uint8)
-    for plane, size in enumerate(body.fixed("I" * width)):
-        data = body.take(size)
-        data = data if size in (1, count) else inflate(data, count)
-        elements[:, plane] = np.frombuffer(data, np.uint8)
+def join_planes(planes, rotate):
+    elements = np.stack([np.frombuffer(each, np.uint8) for each in planes], axis=1)
     if rotate:
         top = elements.view("<u2")[:, -1]
         top[:] = top >> 1 | top << 15
-    raw = elements.tobytes() + body.take(raw_size % width)
+    return elements.tobytes()
+
+
+def read_planes(body, raw_size):
+    width, rotate = body.fixed("BB")
+    count = raw_size // width
+    stored = [body.take(size) for size in body.fixed("I" * width)]
+    planes = [
+        each * (count // len(each)) if len(each) in (1, count) else inflate(each, count)
+        for each in stored
+    ]
+    raw = join_planes(planes, rotate) + body.take(raw_size % width)
     body.end()
     return raw
+
+
+def read_plane_form(body):
+    """Returns the one byte of a constant plane, or else each tier's values by code."""
+    (depth,) = body.take(1)
+    if depth == 255:
+        return body.take(1)
+    return [b"\0" + body.take(2 ** body.take(1)[0] - 1) for _ in range(depth)]
+
+
+def read_block(body, tiers, count):
+    if not tiers:
+        return np.frombuffer(body.take(count), np.uint8)
+    (escapes,), bits = body.fixed("H"), len(tiers[0]).bit_length() - 1
+    words = np.frombuffer(body.take(math.ceil(count / 32) * bits * 4), np.uint8)
+    digits = np.unpackbits(words, bitorder="little").reshape(-1, bits, 32)
+    codes = sum(digits[:, bit] << bit for bit in range(bits)).ravel()[:count]
+    found = np.frombuffer(tiers[0], np.uint8)[codes]
+    assert np.count_nonzero(codes == 0) == escapes
+    found[codes == 0] = read_block(body, tiers[1:], escapes)
+    return found
+
+
+def read_tiers(body, raw_size):
+    width, rotate = body.fixed("BB")
+    count = raw_size // width
+    forms = [read_plane_form(body) for _ in range(width)]
+    planes = [
+        form * count if isinstance(form, bytes) else b"" if form else body.take(count)
+        for form in forms
+    ]
+    tail = body.take(raw_size % width)
+    for first in range(0, count, BLOCK):
+        for plane, form in enumerate(forms):
+            if isinstance(form, list) and form:
+                planes[plane] += read_block(body, form, min(BLOCK, count - first)).tobytes()
+    body.end()
+    return join_planes(planes, rotate) + tail
 
 
 def read_chunk(store, pack, row):
@@ -325,8 +369,10 @@ def read_chunk(store, pack, row):
 
     sha256, checksum, raw_size, offset, stored_size, codec = row
     raw = data[offset : offset + stored_size]
-    if codec != 0:
-        raw = inflate(raw, raw_size) if codec == 1 else merge_planes(Body(raw), raw_size)
+    if codec == 1:
+        raw = inflate(raw, raw_size)
+    elif codec != 0:
+        raw = {2: read_planes, 3: read_tiers}[codec](Body(raw), raw_size)
     assert (hashlib.sha256(raw).digest(), xxhash.xxh3_128_digest(raw)) == (sha256, checksum)
     return raw
 

@@ -52,6 +52,7 @@ def test_imported_tensors_and_files_read_back(cli, store, make_safetensors):
     random = np.random.default_rng(0)
     tensors = {
         "several chunks": random.standard_normal((700, 1001), dtype=np.float32),
+        "upcast": random.standard_normal(20_001).astype(np.float16).astype(np.float32),
         "half": random.standard_normal((64, 64)).astype(np.float16),
         "half too": random.standard_normal((64, 64)).astype(np.float16),
         "positions": np.arange(5000, dtype=np.int64),

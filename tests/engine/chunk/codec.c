@@ -2,6 +2,7 @@
 #include "engine/chunk/codec.h"
 
 #include "base/buffer.h"
+#include "engine/chunk/tiered.h"
 #include "tests/support/scratch.h"
 
 #include <math.h>
@@ -117,10 +118,10 @@ Test(codec, planes_that_barely_shrink_leave_room_for_the_last_frame)
 Test(codec, weights_shrink_to_about_their_entropy)
 {
     fill_weights(2);
-    expect_ratio(CKPT_BF16, 0.665);
+    expect_ratio(CKPT_BF16, 0.668);
     fill_weights(4);
-    expect_ratio(CKPT_F32, 0.833);
-    expect_ratio(CKPT_C64, 0.833);
+    expect_ratio(CKPT_F32, 0.834);
+    expect_ratio(CKPT_C64, 0.834);
     for (size_t at = 0; at < CHUNK; at += 8)
         memcpy(data + at, &(double){weight() * M_PI}, 8);
     expect_ratio(CKPT_F64, 0.92);
@@ -134,7 +135,7 @@ Test(codec, bf16_values_cost_no_more_when_upcast_to_f32)
     fill_weights(4);
     for (size_t at = 0; at < CHUNK; at += 4)
         data[at] = data[at + 1] = 0;
-    expect_ratio(CKPT_F32, 0.333);
+    expect_ratio(CKPT_F32, 0.334);
 }
 
 Test(codec, rows_of_zeros_cost_next_to_nothing)
@@ -176,10 +177,71 @@ Test(codec, noise_is_handed_back_without_a_copy)
     }
 }
 
+static enum codec_id codec_for(ckpt_dtype dtype)
+{
+    enum codec_id codec;
+    struct buffer stored = encode(&codec, dtype, data, CHUNK);
+    expect_ok(decode(data, CHUNK, codec, stored.data, stored.size));
+    buffer_free(&stored);
+    return codec;
+}
+
+/* Exponents that are spread too evenly for tiers. */
+static void fill_wide_bf16(void)
+{
+    fill_noise(CHUNK, 0xff);
+    for (size_t at = 1; at < CHUNK; at += 2)
+        data[at] &= 0x9f;
+}
+
+Test(codec, tiers_code_weights_and_leave_runs_and_even_spreads_to_zstd)
+{
+    fill_weights(2);
+    cr_assert_eq(codec_for(CKPT_BF16), CODEC_TIERS);
+    fill_weights(4);
+    cr_assert_eq(codec_for(CKPT_F32), CODEC_TIERS);
+    memset(data, 0, CHUNK / 4);
+    cr_assert_eq(codec_for(CKPT_F32), CODEC_PLANES);
+    fill_wide_bf16();
+    cr_assert_eq(codec_for(CKPT_BF16), CODEC_PLANES);
+}
+
+Test(codec, a_byte_that_the_sample_misses_is_kept_wherever_it_lies)
+{
+    fill_weights(4);
+    for (size_t at = 0; at < CHUNK; at += 4)
+        data[at] = data[at + 1] = 0;
+    const size_t places[] = {4 * 40, 4 * 16383 + 1, 4 * 16384, CHUNK / 2 + 3, CHUNK - 4, CHUNK - 1};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        data[places[i]] ^= 0x55;
+        expect_ratio(CKPT_F32, 0.335);
+        data[places[i]] ^= 0x55;
+    }
+}
+
+Test(codec, an_encoding_that_does_not_pay_gives_up_within_its_slack)
+{
+    for (unsigned width = 1; width <= 8; width *= 2) {
+        struct tiered_form form = {.layout = {.width = width}};
+        for (unsigned p = 0; p < width; p++)
+            for (; form.planes[p].depth < TIERS_MOST; form.planes[p].depth++)
+                form.planes[p].tiers[form.planes[p].depth] =
+                    (struct tier){3, {0, 1, 2, 3, 4, 5, 6, 7}};
+        fill_noise(CHUNK, 0xf8);
+        for (size_t size = 64; size <= CHUNK; size *= 4) {
+            uint8_t *stored = mem_alloc(size + TIERED_SLACK_BYTES, 1);
+            uint8_t *scratch = mem_alloc(TIERED_SCRATCH_BYTES, 1);
+            cr_assert_eq(tiered_encode(stored, &form, (ckpt_bytes){data, size}, scratch), 0);
+            mem_free(stored);
+            mem_free(scratch);
+        }
+    }
+}
+
 Test(codec, frames_are_ordinary_zstd)
 {
     static uint8_t exponents[CHUNK / 2];
-    fill_weights(2);
+    fill_wide_bf16();
     enum codec_id codec;
     struct buffer stored = encode(&codec, CKPT_BF16, data, CHUNK);
     const uint8_t header[] = {2, 1, 0, 0, 8, 0};
@@ -222,9 +284,42 @@ Test(codec, malformed_forms_are_refused)
     expect_error(decode(NULL, 33, CODEC_PLANES, rotated_bytes, 7), CKPT_ECORRUPT, "planes");
     expect_error(decode(NULL, 33, CODEC_RAW, data, 32), CKPT_ECORRUPT, "33 bytes");
     expect_error(decode(NULL, CHUNK + 1, CODEC_PLANES, data, 32), CKPT_ECORRUPT, "cannot be");
-    expect_error(decode(NULL, 33, 3, data, 32), CKPT_EVERSION, "codec 3");
+    expect_error(decode(NULL, 33, 200, data, 32), CKPT_EVERSION, "codec 200");
     struct encoded form;
     expect_error(coder_encode(coding, &form, CKPT_F32, data, CHUNK + 1), CKPT_ELIMIT, "too large");
+}
+
+/* 69 bytes: 34 elements whose low byte is 9, and a tail. The high bytes are 0x40, except that
+ * elements 1, 8 and 33 have 0x41, 0x43 and 0x77. */
+/* clang-format off */
+static const uint8_t documented_tiers[] = {
+    2, 0,  255, 9,  2,  1, 0x40,  2, 0x41, 0x42, 0x43,  0xee,
+    3, 0,  0xfd, 0xfe, 0xff, 0xff,  0xfd, 0xff, 0xff, 0xff,
+    1, 0,  0xfb, 0xff, 0xff, 0xff,  0x02, 0, 0, 0,
+    0x77};
+/* clang-format on */
+
+Test(codec, tiers_written_from_the_manual_decode)
+{
+    for (size_t i = 0; i < 34; i++) {
+        data[2 * i] = 9;
+        data[2 * i + 1] = i == 1 ? 0x41 : i == 8 ? 0x43 : i == 33 ? 0x77 : 0x40;
+    }
+    data[68] = 0xee;
+    expect_ok(decode(data, 69, CODEC_TIERS, documented_tiers, sizeof documented_tiers));
+}
+
+Test(codec, malformed_tiers_are_refused)
+{
+    const uint8_t changes[][2] = {{0, 3},     {1, 2},   {4, 5},  {5, 0},  {5, 4},
+                                  {12, 2},    {12, 35}, {13, 1}, {14, 0}, {14, 0xff},
+                                  {21, 0x7f}, {22, 4},  {24, 0}};
+    for (size_t i = 0; i < COUNT_OF(changes); i++) {
+        uint8_t form[sizeof documented_tiers];
+        memcpy(form, documented_tiers, sizeof form);
+        form[changes[i][0]] = changes[i][1];
+        expect_error(decode(NULL, 69, CODEC_TIERS, form, sizeof form), CKPT_ECORRUPT, "tiers");
+    }
 }
 
 static void expect_safe_when_damaged(ckpt_dtype dtype, size_t size)
@@ -243,8 +338,9 @@ static void expect_safe_when_damaged(ckpt_dtype dtype, size_t size)
         }
     }
     cr_assert_eq(wrong, 0, "dtype %d", dtype);
-    cr_assert_eq(decode(NULL, size - 1, codec, stored.data, stored.size), CKPT_ECORRUPT);
-    cr_assert_eq(decode(NULL, size + 1, codec, stored.data, stored.size), CKPT_ECORRUPT);
+    size_t off = codec == CODEC_TIERS ? PLANES_MAX * TIER_GROUP : 1; /* less may be padding */
+    cr_assert_eq(decode(NULL, size - off, codec, stored.data, stored.size), CKPT_ECORRUPT);
+    cr_assert_eq(decode(NULL, size + off, codec, stored.data, stored.size), CKPT_ECORRUPT);
     expect_ok(decode(data, size, codec, stored.data, stored.size));
     buffer_put(&stored, "", 1);
     cr_assert_eq(decode(NULL, size, codec, stored.data, stored.size), CKPT_ECORRUPT);
@@ -256,6 +352,8 @@ Test(codec, every_truncation_is_refused_and_every_flipped_bit_is_safe)
     fill_weights(2);
     expect_safe_when_damaged(CKPT_BF16, 1201);
     fill_noise(3000, 0x07);
+    expect_safe_when_damaged(CKPT_I8, 3000);
+    expect_safe_when_damaged(CKPT_I32, 3002);
     memset(data + 1000, 0, 1000);
     expect_safe_when_damaged(CKPT_DTYPE_NONE, 3000);
     expect_safe_when_damaged(CKPT_I8, 3000);

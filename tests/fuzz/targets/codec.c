@@ -27,12 +27,19 @@ static void seed(struct buffer_list *seeds)
 {
     static const ckpt_dtype dtypes[] = {CKPT_DTYPE_NONE, CKPT_I8, CKPT_BF16, CKPT_F32, CKPT_F64};
     uint8_t raw[1027];
-    for (size_t i = 0; i < sizeof raw; i++)
-        raw[i] = i % 4 == 0 ? 0 : checksum_of(&i, sizeof i).bytes[0] % (i % 4 == 1 ? 255 : 3);
-    for (size_t i = 0; i < COUNT_OF(dtypes); i++) {
+    for (size_t i = 0; i < sizeof raw; i++) {
+        unsigned noise = checksum_of(&i, sizeof i).bytes[0];
+        raw[i] = (uint8_t)(i % 4 == 0   ? 0
+                           : i % 4 == 1 ? noise
+                                        : (unsigned)__builtin_ctz(noise | 256));
+    }
+    for (size_t i = 0; i < 2 * COUNT_OF(dtypes); i++) {
+        if (i == COUNT_OF(dtypes))
+            memset(raw, 0, sizeof raw / 2); /* runs, which tiers leave to zstd */
+        ckpt_dtype dtype = dtypes[i % COUNT_OF(dtypes)];
         struct buffer *added = seeds_add(seeds);
-        buffer_put(added, (uint8_t[]){dtypes[i], 0, sizeof raw % 256, sizeof raw / 256}, 4);
-        uint8_t codec = encode(added, dtypes[i], (ckpt_bytes){raw, sizeof raw});
+        buffer_put(added, (uint8_t[]){dtype, 0, sizeof raw % 256, sizeof raw / 256}, 4);
+        uint8_t codec = encode(added, dtype, (ckpt_bytes){raw, sizeof raw});
         added->data[1] = codec;
     }
 }
@@ -44,7 +51,7 @@ static bool decode(struct buffer *out, size_t raw_size, unsigned codec, ckpt_byt
     int rc = coder_decode(the_coder(), zeros, raw_size, codec, stored.data, stored.size);
     require(rc == coder_decode(the_coder(), ones, raw_size, codec, stored.data, stored.size));
     require(rc == CKPT_OK ? memcmp(zeros, ones, raw_size) == 0
-                          : rc == (codec > CODEC_PLANES ? CKPT_EVERSION : CKPT_ECORRUPT));
+                          : rc == (codec >= CODEC_COUNT ? CKPT_EVERSION : CKPT_ECORRUPT));
     buffer_put(out, zeros, raw_size);
     mem_free(zeros);
     mem_free(ones);
@@ -85,7 +92,8 @@ static void check_kernels_agree(struct planes_layout layout, ckpt_bytes raw)
 
 static bool run(ckpt_bytes input)
 {
-    unsigned dtype = fuzz_byte(&input) % (CKPT_F6_E3M2 + 1), codec = fuzz_byte(&input) % 4;
+    unsigned dtype = fuzz_byte(&input) % (CKPT_F6_E3M2 + 1),
+             codec = fuzz_byte(&input) % (CODEC_COUNT + 1);
     size_t raw_size = fuzz_byte(&input);
     raw_size += 256 * (size_t)fuzz_byte(&input);
     if (input.size == 0)
