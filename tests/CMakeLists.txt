@@ -26,3 +26,7 @@ add_subdirectory(simulation)
 if(TARGET chunkpoint_gpu)
   add_subdirectory(gpu)
 endif()
+
+# Its test builds this for Arm. It is here so that the linter knows its flags.
+add_library(chunkpoint_arm_kernels OBJECT EXCLUDE_FROM_ALL arm/kernels.c)
+target_link_libraries(chunkpoint_arm_kernels PRIVATE chunkpoint_objects)

@@ -17,7 +17,8 @@ static int open_stream(struct window *window, const struct device_context *devic
     TRY(device_stream_open(&window->stream, device_context, DEVICE_STREAM_FIRST_EVENT,
                            window->timeout_ms));
     TRY(pages_reserve(&window->host, window->size));
-    return device_stream_pin(&window->stream, &window->host);
+    device_stream_pin(&window->stream, &window->host);
+    return CKPT_OK;
 }
 
 int window_open_on_device(struct window *window, size_t all_gather_bytes)
@@ -26,7 +27,7 @@ int window_open_on_device(struct window *window, size_t all_gather_bytes)
     size_t size = max_u64(window->size, all_gather_bytes);
     TRY(gpu_cuda(&here.cuda));
     TRY(here.cuda->current_device(&here.device));
-    TRY(nccl_comm_open(&window->nccl_comm, &window->stream));
+    TRY(nccl_comm_open(&window->nccl_comm, &window->stream, &window->comm));
     TRY(pages_reserve(&window->host, size));
     TRY(open_stream(window, &here));
     void *memory;
@@ -227,6 +228,29 @@ static int exchange(struct round_transfer *transfer, enum direction direction)
     int rc = uses_nccl(window) ? nccl_comm_exchange(&window->nccl_comm, messages, count)
                                : window->comm.exchange(window->comm.arg, messages, count);
     return rc == CKPT_OK ? rc : blame_peers(messages, count, rc);
+}
+
+int window_connect(struct window *window, const struct rank_list *writers)
+{
+    uint32_t rank = window->comm.rank, size = window->comm.world_size;
+    if (!uses_nccl(window) || size == 1)
+        return CKPT_OK;
+    bool writes = rank_list_find(writers, rank) < writers->count;
+    window->messages.count = 0;
+    TRY(VEC_RESERVE(&window->messages, 2 * (writes ? size : writers->count)));
+    ckpt_message *messages = window->messages.items;
+    size_t count = 0;
+    for (uint32_t i = 0; i < (writes ? size : writers->count); i++) {
+        uint32_t peer = writes ? i : writers->items[i];
+        for (uint32_t sends = 0; sends < 2 && peer != rank; sends++)
+            messages[count++] =
+                (ckpt_message){peer, sends, window->stream.memory + (sends ? rank : peer), 1};
+    }
+    int rc = nccl_comm_exchange(&window->nccl_comm, messages, count);
+    if (rc == CKPT_OK)
+        return rc;
+    blame_peers(messages, count, rc);
+    return window->comm.all_gather ? rc : failure_keep(&window->broken, rc);
 }
 
 static int before_exchange(struct round_transfer *transfer, enum direction direction)

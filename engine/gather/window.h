@@ -32,6 +32,10 @@ struct window {
 int window_open_on_device(struct window *window, size_t all_gather_bytes);
 void window_close(struct window *window);
 
+/* Collective. NCCL connects two ranks at their first message, which takes time and device memory.
+ * This has it do so for each writer and every rank, before training has taken that memory. */
+int window_connect(struct window *window, const struct rank_list *writers);
+
 /* An all_gather over NCCL, for a ckpt_comm whose `arg` is the window. */
 int window_all_gather(void *arg, const void *send, void *receive, size_t size);
 

@@ -7,9 +7,9 @@ enum {
     CLOSING_WAIT_MS = 10000
 };
 
-int nccl_comm_open(struct nccl_comm *comm, struct device_stream *stream)
+int nccl_comm_open(struct nccl_comm *comm, struct device_stream *stream, const ckpt_comm *ranks)
 {
-    *comm = (struct nccl_comm){.stream = stream};
+    *comm = (struct nccl_comm){.stream = stream, .ranks = ranks};
     return gpu_nccl(&comm->nccl);
 }
 
@@ -58,8 +58,22 @@ static int await_work(struct nccl_comm *comm, int status)
     return rc == CKPT_OK ? rc : give_up(comm, rc, true);
 }
 
-int nccl_comm_borrow(struct nccl_comm *comm, const ckpt_comm *ranks)
+/* Two communicators on one GPU deadlock unless their kernels run in one order on every rank. */
+static int follow_training(struct nccl_comm *comm)
 {
+    const ckpt_comm *ranks = comm->ranks;
+    if (!ranks->training_stream)
+        return CKPT_OK;
+    void *stream = ranks->training_stream(ranks->arg);
+    int rc = gpu_check_stream(comm->stream->cuda, stream);
+    if (rc == CKPT_OK)
+        rc = device_stream_follow(comm->stream, stream);
+    return rc == CKPT_OK ? rc : give_up(comm, rc, true);
+}
+
+int nccl_comm_borrow(struct nccl_comm *comm)
+{
+    const ckpt_comm *ranks = comm->ranks;
     int rank, size, device;
     comm->comm = ranks->nccl;
     TRY(device_stream_poll(ask_idle, comm, clock_steady_ms(), comm->stream->timeout_ms, "a peer"));
@@ -75,8 +89,9 @@ int nccl_comm_borrow(struct nccl_comm *comm, const ckpt_comm *ranks)
     return CKPT_OK;
 }
 
-int nccl_comm_join(struct nccl_comm *comm, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks)
+int nccl_comm_join(struct nccl_comm *comm, const uint8_t id[NCCL_ID_BYTES])
 {
+    const ckpt_comm *ranks = comm->ranks;
     comm->owned = true;
     return await_work(comm,
                       comm->nccl->join(&comm->comm, id, (int)ranks->rank, (int)ranks->world_size));
@@ -97,12 +112,14 @@ void nccl_comm_close(struct nccl_comm *comm)
 
 int nccl_comm_exchange(struct nccl_comm *comm, const ckpt_message *messages, size_t count)
 {
+    TRY(follow_training(comm));
     return await_work(comm,
                       comm->nccl->exchange(comm->comm, messages, count, comm->stream->stream));
 }
 
 int nccl_comm_all_gather(struct nccl_comm *comm, const void *send, void *receive, size_t size)
 {
+    TRY(follow_training(comm));
     return await_work(
         comm, comm->nccl->all_gather(comm->comm, send, receive, size, comm->stream->stream));
 }

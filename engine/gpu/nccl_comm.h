@@ -9,14 +9,15 @@
 struct nccl_comm {
     const struct nccl_calls *nccl;
     struct device_stream *stream;
+    const ckpt_comm *ranks;
     void *comm;
     bool owned;
 };
 
 /* Loads NCCL. One of the next two follows. */
-int nccl_comm_open(struct nccl_comm *comm, struct device_stream *stream);
-int nccl_comm_borrow(struct nccl_comm *comm, const ckpt_comm *ranks);
-int nccl_comm_join(struct nccl_comm *comm, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
+int nccl_comm_open(struct nccl_comm *comm, struct device_stream *stream, const ckpt_comm *ranks);
+int nccl_comm_borrow(struct nccl_comm *comm);
+int nccl_comm_join(struct nccl_comm *comm, const uint8_t id[NCCL_ID_BYTES]);
 void nccl_comm_close(struct nccl_comm *comm);
 
 /* All memory is the device's. */

@@ -58,34 +58,33 @@ void device_stream_close(struct device_stream *stream)
     if (stream->cuda && !stream->abandoned &&
         thread_start(&thread, free_resources, stream) == CKPT_OK)
         pthread_join(thread, NULL);
-    if (stream->pinned)
-        *stream->pinned = (struct pages){0};
+    if (stream->host)
+        *stream->host = (struct pages){0};
     *stream = (struct device_stream){0};
 }
 
-int device_stream_pin(struct device_stream *stream, struct pages *block)
+void device_stream_pin(struct device_stream *stream, struct pages *block)
 {
-    if (stream->pinned)
-        return CKPT_OK;
-    int rc = stream->cuda->pin(block->data, block->size);
-    if (rc != CKPT_OK)
-        return fail_within(rc, "%.0f MiB of buffers", (double)block->size / MIB);
-    stream->pinned = block;
-    return CKPT_OK;
+    if (!stream->host)
+        stream->is_pageable = stream->cuda->pin(block->data, block->size) != CKPT_OK;
+    stream->host = block;
 }
 
 void device_stream_unpin(struct device_stream *stream)
 {
-    if (stream->pinned)
-        stream->cuda->unpin(stream->pinned->data);
-    stream->pinned = NULL;
+    if (stream->host && !stream->is_pageable)
+        stream->cuda->unpin(stream->host->data);
+    stream->host = NULL;
+    stream->is_pageable = false;
 }
 
 int device_stream_follow(struct device_stream *device_stream, void *stream)
 {
     TRY(device_stream->cuda->event_record(device_stream->events[DEVICE_STREAM_FOLLOWED], stream));
-    return device_stream->cuda->stream_wait(device_stream->stream,
-                                            device_stream->events[DEVICE_STREAM_FOLLOWED]);
+    TRY(device_stream->cuda->stream_wait(device_stream->stream,
+                                         device_stream->events[DEVICE_STREAM_FOLLOWED]));
+    return device_stream->is_pageable ? device_stream_await(device_stream, DEVICE_STREAM_FOLLOWED)
+                                      : CKPT_OK;
 }
 
 int device_stream_mark(struct device_stream *stream, size_t event)

@@ -26,7 +26,8 @@ struct device_stream {
     void *stream;
     void *events[DEVICE_STREAM_MOST_EVENTS];
     /* Its owner's, who frees it after device_stream_unpin or device_stream_close. */
-    struct pages *pinned;
+    struct pages *host;
+    bool is_pageable; /* CUDA has refused to pin it */
     uint8_t *memory;  /* on the device */
     atomic_bool busy; /* it has been given work since it was last drained */
     bool abandoned;   /* something else may still give it work, so it is never idle */
@@ -38,11 +39,13 @@ int device_stream_open(struct device_stream *stream, const struct device_context
                        size_t event_count, int64_t timeout_ms);
 void device_stream_close(struct device_stream *stream);
 
-/* An idle stream's one block of pinned memory. */
-int device_stream_pin(struct device_stream *stream, struct pages *block);
+/* An idle stream's one block of host memory. If CUDA refuses to pin it, copies still work, but
+ * each holds the thread that queues it. */
+void device_stream_pin(struct device_stream *stream, struct pages *block);
 void device_stream_unpin(struct device_stream *stream);
 
-/* The device stream's later work comes after what `stream` has been given so far. */
+/* The device stream's later work comes after what `stream` has been given so far. A copy that holds
+ * its thread has no timeout, so with pageable memory this waits for that work. */
 int device_stream_follow(struct device_stream *device_stream, void *stream);
 
 int device_stream_mark(struct device_stream *stream, size_t event);

@@ -46,17 +46,16 @@ int from_device_prepare(struct from_device *from_device, struct stage *stage, in
                                FIRST_COPY_GROUP_EVENT + COPY_GROUPS, timeout_ms));
     else if (from_device->stream.busy)
         device_stream_close(&from_device->stream);
-    if (stage->capacity > memory->size) {
+    size_t needed = stage->capacity + stage->window_bytes;
+    if (needed > memory->size) {
         /* Pinning takes seconds, so leave room for blobs that grow from one save to the next. */
         size_t spare = copies ? stage->capacity / 64 + MIB : 0;
         device_stream_unpin(&from_device->stream);
-        TRY(pages_reserve(memory, min_u64(stage->capacity + spare, stage->workspace->ring_limit)));
+        TRY(pages_reserve(memory, min_u64(needed + spare, stage->workspace->ring_limit)));
     }
     if (!copies)
         return CKPT_OK;
-    int rc = device_stream_pin(&from_device->stream, memory);
-    if (rc != CKPT_OK)
-        return fail(rc, "%s; a lower `staging_bytes` needs less", ckpt_error_message());
+    device_stream_pin(&from_device->stream, memory);
     return device_stream_follow(&from_device->stream, stage->plan->device_context.stream);
 }
 
@@ -85,8 +84,69 @@ struct copy_queue {
     size_t copy_group_bytes;
     size_t queued, captured; /* the batches before these are so */
     size_t sent, arrived;    /* copy groups */
-    size_t ends[COPY_GROUPS];
+    struct {
+        size_t batch;
+        uint64_t window;
+    } ends[COPY_GROUPS];
+    /* Positions only grow, as in the ring. The window is in use from the second to the first. */
+    uint64_t window_queued, window_hashed;
 };
+
+/* A batch that would straddle the window's end goes to its start. */
+static uint64_t next_window_position(const struct copy_queue *queue)
+{
+    const struct stage *stage = queue->from_device->stage;
+    size_t size = stage->plan->batches.items[queue->queued].compared_bytes;
+    bool wraps =
+        size > 0 && queue->window_queued % stage->window_bytes + size > stage->window_bytes;
+    return wraps ? round_up(queue->window_queued, stage->window_bytes) : queue->window_queued;
+}
+
+static bool next_has_room(const struct copy_queue *queue)
+{
+    struct stage *stage = queue->from_device->stage;
+    uint64_t end =
+        next_window_position(queue) + stage->plan->batches.items[queue->queued].compared_bytes;
+    return end - queue->window_hashed <= stage->window_bytes &&
+           stage_has_room(stage, queue->queued);
+}
+
+static bool is_in_window(const struct stage *stage, const struct planned_chunk *planned)
+{
+    return stage->window_bytes > 0 && !planned->own;
+}
+
+static int send_batch(struct copy_queue *queue, struct copy_batch *copies)
+{
+    struct stage *stage = queue->from_device->stage;
+    const struct batch *batch = &stage->plan->batches.items[queue->queued];
+    uint64_t position = next_window_position(queue);
+    for (size_t i = batch->first; i < batch->first + batch->count; i++) {
+        struct planned_chunk *planned = &stage->plan->chunks.items[i];
+        uint8_t *room = is_in_window(stage, planned)
+                            ? stage_place_in_window(stage, position, planned)
+                            : stage_place(stage, queue->queued, planned);
+        TRY(copy_batch_read(copies, &planned->from->view, planned->local, room,
+                            planned->chunk->raw_size));
+    }
+    queue->window_queued = position + batch->compared_bytes;
+    queue->queued++;
+    return CKPT_OK;
+}
+
+static void receive_batch(struct copy_queue *queue)
+{
+    struct stage *stage = queue->from_device->stage;
+    const struct batch *batch = &stage->plan->batches.items[queue->captured];
+    for (size_t i = batch->first; i < batch->first + batch->count; i++) {
+        struct planned_chunk *planned = &stage->plan->chunks.items[i];
+        if (!is_in_window(stage, planned))
+            continue;
+        planned->chunk->check = checksum_of(planned->staged, planned->chunk->raw_size);
+        planned->hashed = true;
+    }
+    stage_fill(stage, queue->captured++);
+}
 
 /* With room for everything, all copy groups can be queued at once. Otherwise several share the
  * ring, so that copying and encoding overlap. */
@@ -107,20 +167,16 @@ static int send_copy_group(struct copy_queue *queue)
     size_t end = queue->queued < plan->prompt_batches ? plan->prompt_batches : plan->batches.count;
     struct copy_batch batch = {.stream = &queue->from_device->stream};
     size_t bytes = 0;
+    uint64_t window_start = queue->window_queued;
     do {
-        const struct batch *group = &plan->batches.items[queue->queued];
-        for (size_t i = 0; i < group->count; i++) {
-            struct planned_chunk *planned = &plan->chunks.items[group->first + i];
-            TRY(copy_batch_read(&batch, &planned->from->view, planned->local,
-                                stage_place(stage, queue->queued, planned),
-                                planned->chunk->raw_size));
-        }
-        queue->queued++;
-        bytes += group->staged_bytes;
+        bytes += plan->batches.items[queue->queued].staged_bytes;
+        TRY(send_batch(queue, &batch));
     } while (queue->queued < end && bytes < queue->copy_group_bytes &&
-             stage_has_room(stage, queue->queued));
+             queue->window_queued - window_start <= stage->window_bytes / 4 &&
+             next_has_room(queue));
     TRY(copy_batch_flush(&batch));
-    queue->ends[queue->sent % COPY_GROUPS] = queue->queued;
+    queue->ends[queue->sent % COPY_GROUPS].batch = queue->queued;
+    queue->ends[queue->sent % COPY_GROUPS].window = queue->window_queued;
     TRY(device_stream_mark(batch.stream, FIRST_COPY_GROUP_EVENT + queue->sent++ % COPY_GROUPS));
     if (queue->queued == plan->prompt_batches)
         TRY(record_progress(queue->from_device, COPIES_PROMPT_QUEUED));
@@ -136,9 +192,12 @@ static int receive_copy_group(struct copy_queue *queue, bool wait)
     bool there = true;
     TRY(wait ? device_stream_await(stream, FIRST_COPY_GROUP_EVENT + turn)
              : device_stream_reached(&there, stream, FIRST_COPY_GROUP_EVENT + turn));
-    queue->arrived += there;
-    while (there && queue->captured < queue->ends[turn])
-        stage_fill(queue->from_device->stage, queue->captured++);
+    if (!there)
+        return CKPT_OK;
+    queue->arrived++;
+    while (queue->captured < queue->ends[turn].batch)
+        receive_batch(queue);
+    queue->window_hashed = queue->ends[turn].window;
     return CKPT_OK;
 }
 
@@ -146,15 +205,16 @@ static int copy_all(struct from_device *from_device)
 {
     struct stage *stage = from_device->stage;
     size_t first = stage->plan->host_batches, count = stage->plan->batches.count;
-    struct copy_queue queue = {from_device, choose_copy_group_bytes(stage), first, first, 0, 0,
-                               {0}};
+    struct copy_queue queue = {.from_device = from_device,
+                               .copy_group_bytes = choose_copy_group_bytes(stage),
+                               .queued = first,
+                               .captured = first};
     TRY(from_device->stream.cuda->adopt_thread(from_device->stream.device));
     while (queue.captured < count) {
         size_t in_flight = queue.sent - queue.arrived;
         if (in_flight == 0 && !stage_await_room(stage, queue.queued))
             break;
-        bool sends =
-            queue.queued < count && in_flight < COPY_GROUPS && stage_has_room(stage, queue.queued);
+        bool sends = queue.queued < count && in_flight < COPY_GROUPS && next_has_room(&queue);
         if (sends)
             TRY(send_copy_group(&queue));
         if (queue.sent > queue.arrived)

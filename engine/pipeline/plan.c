@@ -181,6 +181,28 @@ int plan_cut(struct plan *plan)
     return cut_sources(plan, DEFERRED);
 }
 
+uint64_t plan_compared_bytes(const struct plan *plan)
+{
+    uint64_t total = 0;
+    VEC_EACH (planned, &plan->chunks)
+        total += !planned->own && planned->from->view.on_device ? staged_size(planned) : 0;
+    return total;
+}
+
+void plan_unstage_compared(struct plan *plan)
+{
+    for (size_t i = plan->host_batches; i < plan->batches.count; i++) {
+        struct batch *batch = &plan->batches.items[i];
+        batch->staged_bytes = 0;
+        for (size_t j = batch->first; j < batch->first + batch->count; j++) {
+            struct planned_chunk *planned = &plan->chunks.items[j];
+            size_t *bytes = planned->own ? &batch->staged_bytes : &batch->compared_bytes;
+            planned->staged_at = (uint32_t)*bytes;
+            *bytes += staged_size(planned);
+        }
+    }
+}
+
 static struct stored_piece own_piece(const struct source *source)
 {
     struct stored_piece piece = {source->entry, source->region, source->chunks + source->own_first,

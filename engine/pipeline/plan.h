@@ -37,7 +37,7 @@ struct planned_chunk {
     bool own;           /* otherwise it is only hashed, to compare with the rank that writes it */
     bool hashed;        /* `chunk` has its checksum */
     bool placed;        /* and its address and location, from the chunk cache */
-    uint32_t staged_at; /* within its batch's room in the ring */
+    uint32_t staged_at; /* within its batch's room in the ring, or in the window */
     const uint8_t *staged; /* its bytes, once captured */
     /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the catalog knew
      * a stored copy. */
@@ -48,6 +48,7 @@ struct planned_chunk {
 struct batch {
     size_t first, count;
     size_t staged_bytes;
+    size_t compared_bytes; /* that pass through the stage's window, and not its ring */
 };
 
 /* Zero is empty. */
@@ -70,6 +71,11 @@ int plan_name_sources(struct plan *plan);
 
 /* Cuts the sources, once their holders are known. */
 int plan_cut(struct plan *plan);
+
+/* Device chunks that other ranks write are brought to the host only to be hashed. The first gives
+ * their size, and the second takes them out of the ring. */
+uint64_t plan_compared_bytes(const struct plan *plan);
+void plan_unstage_compared(struct plan *plan);
 
 /* Fills in the pieces and replicas of the rank's part, once every chunk is placed. They live in the
  * plan. */

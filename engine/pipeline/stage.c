@@ -5,7 +5,8 @@
 
 enum {
     STUCK_CHECK_MS = 100,
-    MOST_UNHASHED_BYTES = 32 << 20
+    MOST_UNHASHED_BYTES = 32 << 20,
+    WINDOW_BYTES = 6 * BATCH_BYTES
 };
 
 /* Positions only grow; a position modulo the capacity is a place in the ring. */
@@ -25,10 +26,14 @@ int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
     stage->slots = arena_alloc(&plan->arena, plan->batches.count, sizeof *stage->slots);
     if (!stage->slots)
         return CKPT_ENOMEM;
+    if (plan_compared_bytes(plan) > WINDOW_BYTES && limit / 2 >= WINDOW_BYTES) {
+        plan_unstage_compared(plan);
+        stage->window_bytes = WINDOW_BYTES;
+    }
     uint64_t total = 64;
     VEC_EACH (batch, &plan->batches)
         total += batch->staged_bytes;
-    stage->capacity = min_u64(total, limit / 64 * 64);
+    stage->capacity = min_u64(total, (limit - stage->window_bytes) / 64 * 64);
     uint64_t position = 0;
     for (size_t i = 0; i < plan->batches.count; i++) {
         size_t size = plan->batches.items[i].staged_bytes;
@@ -93,6 +98,15 @@ bool stage_await_room(struct stage *stage, size_t index)
 uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chunk *planned)
 {
     uint8_t *room = stage->workspace->ring.data + stage->slots[index].position % stage->capacity +
+                    planned->staged_at;
+    planned->staged = room;
+    return room;
+}
+
+uint8_t *stage_place_in_window(const struct stage *stage, uint64_t position,
+                               struct planned_chunk *planned)
+{
+    uint8_t *room = stage->workspace->ring.data + stage->capacity + position % stage->window_bytes +
                     planned->staged_at;
     planned->staged = room;
     return room;

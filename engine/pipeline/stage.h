@@ -15,6 +15,9 @@ struct stage {
     struct dedup *dedup;
     struct workspace *workspace;
     size_t capacity;
+    /* A window after the ring, or 0. Through it pass the device chunks that are only compared, so
+     * that a rank pins little more than its share of what many ranks hold. */
+    size_t window_bytes;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -26,8 +29,8 @@ struct stage {
     struct failure capture_failure;
 };
 
-/* Lays out a ring of at most `limit` bytes, which from_device_prepare then provides. Call
- * stage_free afterwards, even if this fails. */
+/* Lays out a ring and a window of at most `limit` bytes, which from_device_prepare then provides.
+ * Call stage_free afterwards, even if this fails. */
 int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
                struct workspace *workspace, size_t limit);
 void stage_free(struct stage *stage);
@@ -41,6 +44,8 @@ bool stage_await_room(struct stage *stage, size_t index);
 /* Where the bytes of one of the batch's chunks must be put. The encoders will look for them
  * there. */
 uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chunk *planned);
+uint8_t *stage_place_in_window(const struct stage *stage, uint64_t position,
+                               struct planned_chunk *planned);
 void stage_fill(struct stage *stage, size_t index);
 
 /* Stops the stage with this thread's failure, if `status` is one. */

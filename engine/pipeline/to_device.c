@@ -43,7 +43,7 @@ static int make_ready(struct to_device *to_device, const struct device_context *
     TRY(device_stream_open(&to_device->stream, device_context, DEVICE_STREAM_FIRST_EVENT + SLOTS,
                            timeout_ms));
     TRY(pages_reserve(&to_device->slots, (size_t)SLOTS * SLOT_BYTES));
-    TRY(device_stream_pin(&to_device->stream, &to_device->slots));
+    device_stream_pin(&to_device->stream, &to_device->slots);
     return device_stream_follow(&to_device->stream, device_context->stream);
 }
 

@@ -51,7 +51,7 @@ static int borrow_nccl(ckpt_run *run)
 {
     struct window *window = &run->gather.window;
     TRY(window_open_on_device(window, ((size_t)window->comm.world_size + 1) * GROUP_SLICE_BYTES));
-    return nccl_comm_borrow(&window->nccl_comm, &window->comm);
+    return nccl_comm_borrow(&window->nccl_comm);
 }
 
 /* Makes the run's group. It does no collective step, so a failure here reaches no other rank. */
@@ -296,7 +296,7 @@ static int create_nccl(ckpt_run *run)
         rc = window->nccl_comm.nccl->new_id(id.data);
     rc = group_broadcast(&run->group, rc, &id);
     if (rc == CKPT_OK)
-        rc = group_agree(&run->group, nccl_comm_join(&window->nccl_comm, id.data, &window->comm));
+        rc = group_agree(&run->group, nccl_comm_join(&window->nccl_comm, id.data));
     buffer_free(&id);
     return rc;
 }
@@ -310,6 +310,9 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
                                                                                 : CKPT_OK;
     TRY(gather_choose_writers(&run->gather.writer_set, &run->group, run->options.writers,
                               sees_store, rc));
+    if (transport != BY_CALLBACK)
+        TRY(group_agree(&run->group,
+                        window_connect(&run->gather.window, &run->gather.writer_set.writers)));
     run->part_number =
         (uint32_t)rank_list_find(&run->gather.writer_set.part_ranks, run->group.comm.rank);
     run->part_count = (uint32_t)run->gather.writer_set.part_ranks.count;

@@ -5,6 +5,8 @@
  * the encoders drain it. A refused save starts its thread too, which tells the other ranks. */
 #include "engine/save/capture.h"
 
+#include "engine/store/warnings.h"
+
 #include <assert.h>
 
 enum {
@@ -14,11 +16,17 @@ enum {
 static int provide_ring(ckpt_save *save, size_t limit)
 {
     ckpt_run *run = save->run;
+    bool was_pageable = run->from_device.stream.is_pageable;
     int rc = stage_init(&save->stage, &save->plan, &save->dedup, &run->workspace, limit);
     if (rc == CKPT_OK)
         rc = from_device_prepare(&run->from_device, &save->stage, run->store->options.timeout_ms);
     if (rc != CKPT_OK)
         stage_free(&save->stage);
+    else if (run->from_device.stream.is_pageable && !was_pageable)
+        store_warn(run->store,
+                   "CUDA refused to pin %.0f MiB, so saves from the GPU hold training for longer; "
+                   "a lower `staging_bytes` needs less",
+                   (double)run->workspace.ring.size / MIB);
     return rc;
 }
 

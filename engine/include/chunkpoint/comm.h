@@ -58,6 +58,11 @@ typedef struct ckpt_comm {
      */
     int (*fan_in)(void *arg, const void *own, void *all, size_t size);
     int (*fan_out)(void *arg, const void *all, void *own, size_t size);
+
+    /* Optional, with NCCL: returns the cudaStream_t that training is using now. Chunkpoint's NCCL
+     * work then comes after that stream's, and so after training's own collectives. Without it,
+     * only device pieces give that order. */
+    void *(*training_stream)(void *arg);
 } ckpt_comm;
 
 #define CKPT_COMM_INIT CKPT_STRUCT_INIT(ckpt_comm)

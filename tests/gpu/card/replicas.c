@@ -73,6 +73,46 @@ Test(replicas, copies_that_differ_fail_the_save_unless_the_lowest_rank_counts)
     ckpt_store_close(store);
 }
 
+/* Of 61 MiB, in pieces that do not fill their chunks. */
+static void save_a_large_replica(const ckpt_comm *comm, void *spoiled_at)
+{
+    cudaStream_t stream = card_stream();
+    card_favour(comm->rank % 2 ? FAVOUR_LIBRARY : FAVOUR_CALLER);
+    ckpt_run *run = ranks_run(comm, 0);
+    ckpt_piece host[12], live[COUNT_OF(host)];
+    for (size_t i = 0; i < COUNT_OF(host); i++) {
+        host[i] =
+            fixture_tensor(scratch_format("w%zu", i), i % 2 ? 10 * MIB + 64 * i : 170 * KIB, i);
+        live[i] = card_piece(host[i], stream);
+        live[i].flags |= i > 6 ? CKPT_PIECE_DEFERRED : 0;
+    }
+    ckpt_op *op;
+    if (spoiled_at && comm->rank == 2)
+        cudaMemsetAsync((uint8_t *)live[7].data + *(size_t *)spoiled_at, 0, 8, stream);
+    expect_ok(fixture_submit(&op, run, 1, live, COUNT_OF(live)));
+    expect_ok(ckpt_run_fence(run, stream));
+    for (size_t i = 0; i < COUNT_OF(live); i++)
+        card_spoil(&live[i]);
+    if (spoiled_at)
+        expect_error(fixture_finish(op), CKPT_EINVAL, "w7");
+    else
+        expect_ok(fixture_finish(op));
+    expect_true(!doubles() || doubles()->counts().pins.peak_bytes < (61 / 3 + 12 + 5) * MIB);
+    expect_ok(ckpt_run_close(run));
+    if (spoiled_at)
+        return;
+    ckpt_store *store = fixture_store("store");
+    expect_ok(fixture_compare(store, "run@1", host, COUNT_OF(host)));
+    ckpt_store_close(store);
+}
+
+Test(replicas, a_rank_pins_its_share_and_a_window_and_still_compares_every_byte)
+{
+    for (size_t at = 0; at < 10 * MIB; at += 5 * MIB - 8)
+        ranks_as_processes(3, save_a_large_replica, &at);
+    ranks_as_processes(3, save_a_large_replica, NULL);
+}
+
 static void save_with_one_bad_pointer(const ckpt_comm *comm, void *arg)
 {
     (void)arg;

@@ -129,14 +129,18 @@ Test(faults, handles_close_after_the_gpu_has_died)
     expect_whole_and_clean(on.folder);
 }
 
-Test(faults, pinning_fails)
+Test(faults, saves_and_loads_go_on_if_pinning_is_refused)
 {
-    set_up(MIB, 0);
+    char warning[200];
+    set_up(3 * MIB, 0);
     doubles()->plan_fault((struct double_fault){.call = "cudaHostRegister", .lasts = true});
-    expect_error(save(2), CKPT_EDEVICE, "cannot pin host memory: out of memory");
-    expect_error(save(2), CKPT_EDEVICE, "staging_bytes");
-    expect_error(load(1), CKPT_EDEVICE, "cannot pin host memory: out of memory");
-    expect_recovery("1");
+    expect_ok(save(2));
+    expect_ok(load(2));
+    expect_loaded();
+    cr_assert_eq(doubles()->counts().pins.made, 0);
+    cr_assert(ckpt_store_next_warning(on.store, warning, sizeof warning));
+    cr_assert(strstr(warning, "refused to pin") && strstr(warning, "staging_bytes"));
+    expect_recovery("1 2");
 }
 
 Test(faults, there_is_no_driver_at_first)

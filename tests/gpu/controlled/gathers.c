@@ -110,6 +110,38 @@ Test(gathers, pieces_on_another_device_than_the_communicators_are_refused)
                        &(struct gathering){.by = BY_NCCL_ALONE, .folder = "other"});
 }
 
+static cudaStream_t training;
+
+static void *training_stream(void *arg)
+{
+    (void)arg;
+    return training;
+}
+
+static void gather_behind_training(const ckpt_comm *comm, void *how)
+{
+    struct member member = member_connect(comm, how);
+    training = member.stream;
+    member.comm.training_stream = training_stream;
+    expect_ok(member_open_run(&member, how));
+    expect_true(doubles()->counts().sent_bytes == (comm->rank == 0 ? 2 : 1)); /* to connect */
+    doubles()->favour(FAVOUR_LIBRARY);
+    ckpt_piece host = ranks_shard(comm, whole);
+    gate_close_for_a_while(training);
+    expect_ok(ckpt_run_save(member.run, 1, &host, 1, NULL));
+    expect_cuda(cudaStreamQuery(training));
+    gate_close_for_a_while(training);
+    expect_ok(member_scatter(&member, &host, 1));
+    expect_cuda(cudaStreamQuery(training));
+    member_leave(&member);
+}
+
+Test(gathers, they_connect_at_the_start_and_follow_training_even_with_host_pieces)
+{
+    ranks_as_processes(3, gather_behind_training,
+                       &(struct gathering){.by = BY_CREATED_NCCL, .writers = 1});
+}
+
 static void race_without_a_wait(const ckpt_comm *comm, void *arg)
 {
     (void)arg;

@@ -1,6 +1,8 @@
 """The package's CUDA paths, through the real module, against the doubles of CUDA and NCCL."""
 
+import ctypes
 import os
+import time
 import warnings
 import weakref
 
@@ -99,7 +101,7 @@ def compacts_within_a_bound(folder):
         checkpoints.save(1, state)
         assert_same(checkpoints.load(), state)
     assert len(stand_in.devices) == allocations + 1
-    assert stand_in.copied_by_torch == [state["b"].data_ptr()]
+    assert set(stand_in.copied_by_torch) == {state["b"].data_ptr()}
 
 
 def loads_safetensors_and_serves_dcp(folder):
@@ -199,8 +201,8 @@ def defers_nothing_unless_asked(folder):
 def raises_what_cuda_says(folder):
     state = {"w": on_card(values(0, 1000))}
     with chunkpoint.open(folder / "store") as checkpoints:
-        stand_in.controls.plan_fault(stand_in.Fault(b"cudaHostRegister", lasts=True))
-        with pytest.raises(chunkpoint.DeviceError, match="cannot pin"):
+        stand_in.controls.plan_fault(stand_in.Fault(b"cudaMemcpy", lasts=True))
+        with pytest.raises(chunkpoint.DeviceError, match="cannot copy"):
             checkpoints.save(1, state).wait()
         stand_in.controls.mend()
         checkpoints.save(2, state)
@@ -223,6 +225,25 @@ def falls_back_with_one_notice(folder):
     assert "PyTorch's own copies" in str(notice.message) and "absent.so" in str(notice.message)
 
 
+def copies_a_chunk_at_a_time_without_the_module(folder):
+    os.environ["CHUNKPOINT_GPU_MODULE"] = str(folder / "absent.so")
+    warnings.filterwarnings("ignore", ".*PyTorch's own copies")
+    sizes, copy = [], stand_in.OnCard.cpu
+    stand_in.OnCard.cpu = lambda self: sizes.append(self.nbytes) or copy(self)
+    state = {
+        "flat": on_card(values(0, 700_001)),
+        "long rows": on_card(values(1, 300_001, 3)).t(),
+        "short rows": on_card(values(2, 7, 301, 203).double()).permute(2, 0, 1),
+        "gaps": on_card(values(3, 600_000))[::2],
+        "scalar": on_card(values(4, 1))[0],
+    }
+    with chunkpoint.open(folder / "store", staging_bytes="16MiB") as checkpoints:
+        for step, blocking in enumerate([False, True]):
+            checkpoints.save(step, state, blocking=blocking)
+            assert_same(checkpoints.load(), state)
+    assert max(sizes) == 1 << 20
+
+
 def play(rank, scene, folder, *arguments):
     warnings.simplefilter("error", chunkpoint.CheckpointWarning)
     stand_in.install(folder / f"doubles{rank}")
@@ -241,6 +262,7 @@ def play(rank, scene, folder, *arguments):
         defers_nothing_unless_asked,
         raises_what_cuda_says,
         falls_back_with_one_notice,
+        copies_a_chunk_at_a_time_without_the_module,
     ],
 )
 def test_one_process(tmp_path, scene):
@@ -312,6 +334,24 @@ def gathers(folder, way):
     assert (counts.sent_bytes >= shard.nbytes) == (way == "nccl")
     assert counts.communicators.live == 0 and not stand_in.copied_by_torch
     assert ["go over gloo" in str(each.message) for each in said] == [True] * (way == "failing")
+
+
+def gathers_behind_training(folder):
+    rank = dist.get_rank()
+    stand_in.call("cudaSetDevice", rank)
+    torch.cuda.is_initialized = lambda: True
+    dist.get_backend_config = lambda _: "cuda:nccl"
+    done = []
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: done.append(time.sleep(0.5)))
+    with chunkpoint.open(folder / "store", gather=True, writers=1) as checkpoints:
+        stream = ctypes.c_void_p(stand_in.switch_stream(rank).cuda_stream)
+        stand_in.call("cudaLaunchHostFunc", stream, work, None)
+        checkpoints.save(1, {"on the host": chunkpoint.FlatShard(values(rank, 1000), [2000])})
+        assert done
+
+
+def test_a_gather_comes_after_the_work_of_the_current_stream(tmp_path):
+    run(2, play, gathers_behind_training, tmp_path)
 
 
 @pytest.mark.parametrize("way", ["nccl", "gloo", "failing"])

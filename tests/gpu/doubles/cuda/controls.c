@@ -41,6 +41,7 @@ bool double_fault_strikes(void)
     }
     is_armed = fault.lasts;
     struck_call = call_name();
+    set.has_refused_pin |= strcmp(struck_call, "cudaHostRegister") == 0;
     if (fault.fatal)
         scheduler_kill();
     return true;
@@ -94,7 +95,9 @@ static void hasten_events(void)
 
 static void restore(void)
 {
-    LOCKED(set = (struct settings){.favoured = set.favoured, .hang_after = UINT64_MAX},
+    LOCKED(set = (struct settings){.favoured = set.favoured,
+                                   .hang_after = UINT64_MAX,
+                                   .has_refused_pin = set.has_refused_pin},
            is_armed = false);
 }
 

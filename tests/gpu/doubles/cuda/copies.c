@@ -56,7 +56,7 @@ static void release_copy(struct work *work)
 static cudaError_t hold(const struct copy *copy, struct side *end, int device)
 {
     struct block *block = block_at(end->memory);
-    if (!block && !copy->allows_pageable)
+    if (!block && !copy->allows_pageable && !(copy->of_library && set.has_refused_pin))
         double_violation("%p is neither pinned nor device memory", end->memory);
     if (block && block->device >= 0 && block->device != device)
         double_violation("a stream of device %d got memory of device %d", device, block->device);

@@ -35,7 +35,8 @@ struct settings {
     enum favour favoured;
     uint64_t hang_after, ignored_wait;
     bool hastens_events, has_no_driver;
-    bool is_dead; /* after a fatal fault */
+    bool is_dead;         /* after a fatal fault */
+    bool has_refused_pin; /* so the library may copy pageable memory, as late as any other */
 };
 
 extern struct settings set;

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .._errors import CheckpointWarning
 from . import _library as c
-from . import _tensors
+from . import _streamed, _tensors
 from ._geometry import Geometry
 from ._pieces import PACKED, Batch
 from ._tensors import torch
@@ -99,11 +99,22 @@ class Outbound:
         self._batch = batch
         self._waiting: list[_Waiting] = []
         self._room = COMPACT_BYTES
+        self._streamed: dict[Any, Any] = {}  # a tensor of each device that has such
 
     def add(self, name: str, local: Any, geometry: Geometry, flags: int, rank: int) -> None:
         """For memory that is not `is_direct`."""
         if is_cuda(local) and _tensors.dtype_code(local.dtype):
             self._waiting.append(_Waiting(name, local, geometry, flags, rank))
+        else:
+            self._add_by_torch(name, local, geometry, flags, rank)
+
+    def _add_by_torch(
+        self, name: str, local: Any, geometry: Geometry, flags: int, rank: int
+    ) -> None:
+        """Only CUDA and ROCm are known to allow copies from other threads."""
+        if getattr(local, "is_cuda", False) and local.numel() > 0:
+            self._streamed[local.device] = local
+            _streamed.add(self._batch, name, local, geometry, flags, rank)
         else:
             _tensors.add(self._batch, name, _tensors.host_copy(local), geometry, flags, rank)
 
@@ -116,7 +127,7 @@ class Outbound:
         for name, local, geometry, flags, rank in waiting:
             ready = self._compact(local) if device and local.get_device() == device.index else None
             if device is None or ready is None:
-                _tensors.add(batch, name, _tensors.host_copy(local), geometry, flags, rank)
+                self._add_by_torch(name, local, geometry, flags, rank)
                 continue
             # The allocator hands freed memory straight back to the stream that it came from. This
             # holds it back for our stream, which waits for the copy, and so it also covers a
@@ -126,6 +137,8 @@ class Outbound:
             may_wait = ready is local and not flags & c.PIECE_LOWEST_RANK
             deferred = c.PIECE_DEFERRED if defers and may_wait and defers(name, local) else 0
             _tensors.add(batch, name, ready, geometry, flags | c.PIECE_DEVICE | deferred, rank)
+        while self._streamed:
+            _streamed.await_stream(self._streamed.popitem()[1])
 
     def _compact(self, local: Any) -> Any:
         """What the engine is to read, or None if PyTorch's copy is the better way."""

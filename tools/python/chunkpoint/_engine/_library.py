@@ -185,6 +185,9 @@ PickleFn = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_siz
 RestoreFn = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
+StreamGetterFn = ctypes.CFUNCTYPE(c_void_p, c_void_p)
+
+
 class Comm(Sized):
     _fields_ = (
         ("struct_size", u32),
@@ -197,6 +200,7 @@ class Comm(Sized):
         ("flags", u64),
         ("fan_in", GatherFn),
         ("fan_out", GatherFn),
+        ("training_stream", StreamGetterFn),
     )
 
 

@@ -96,8 +96,12 @@ class Batch:
 
     def add_stream(self, name: str, size: int, stream: Any, rank: int) -> None:
         """A file whose bytes pass through a StreamFn."""
+        self.add_streamed(name, layout_of(whole((size,)), _U8, None, c.FILE), stream, 0, rank)
+
+    def add_streamed(self, name: str, layout: Layout, stream: Any, flags: int, rank: int) -> None:
+        """The layout has one row, and no strides."""
         self._streams[len(self.names)] = ctypes.cast(stream, ctypes.c_void_p).value or 0
-        self.add(name, layout_of(whole((size,)), _U8, None, c.FILE), 0, stream, 0, rank)
+        self.add(name, layout, 0, stream, flags, rank)
 
     def on_device(self) -> Any:
         """A block for the engine's calls that take the pieces."""

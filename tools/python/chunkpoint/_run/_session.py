@@ -21,7 +21,7 @@ from .._engine._devices import Device
 from .._engine._handles import Stored, finish, is_pending, take_warnings
 from .._engine._library import check, create, lib
 from .._engine._pieces import Batch
-from .._engine._signals import guarded
+from .._engine._signals import callback, guarded
 from .._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_error
 from .._ranks._group import Ranks, Vote
 from .._ranks._transport import Transport, nccl_device
@@ -82,7 +82,11 @@ class Session:
         ranks, comm = self.ranks, options.comm.contents
         ranks.device = nccl_device(ranks)
         if ranks.device is not None:
-            comm.flags = c.COMM_CREATE_NCCL
+            comm.flags, index = c.COMM_CREATE_NCCL, ranks.device
+            comm.training_stream = getter = c.StreamGetterFn(
+                callback(lambda _: Device(index).stream.cuda_stream)
+            )
+            self._callbacks.append(getter)
             try:
                 with Device(ranks.device).current():
                     self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
