@@ -123,7 +123,7 @@ def stream_is_waiting():
 
 
 def _copy(to, source, index):
-    """Between whole storages, in order with the current stream and no other."""
+    """Fills a whole storage, in order with the current stream and no other."""
     ends = c.c_void_p(to.data_ptr()), c.c_void_p(source.data_ptr())
     stream = c.c_void_p(current_stream(index).cuda_stream)
     with device(index):
@@ -162,7 +162,11 @@ class OnCard(torch.Tensor):
 
     def cpu(self):
         copied_by_torch.append(self.data_ptr())
-        return self.read()
+        if not self.is_contiguous() or not self.numel():
+            return self.read()
+        host = torch.empty(self.shape, dtype=self.dtype)
+        _copy(host.untyped_storage(), self, self.get_device())
+        return host
 
     def copy_(self, source):
         if not isinstance(source, OnCard):
