@@ -179,3 +179,22 @@ Test(authority, a_copy_packs_frozen_tensors_apart_as_their_save_did)
     cr_assert_lt(faults_bytes(FAULT_PUT, "/pack-"), 3 * STATE_BYTES - 1.9 * FROZEN_BYTES);
     cr_assert_lt(fixture_objects("mirror", "/pack-").bytes, 1.01 * STATE_BYTES);
 }
+
+static void save_nothing_there(struct rank *rank)
+{
+    ON_RANK_0(rank, faults_add((struct fault){.ops = FAULT_PUT, .status = CKPT_EACCESS}));
+    expect_ok(cluster_save_loss(rank, 1, 1));
+    cluster_die(rank);
+}
+
+Test(authority, a_mirror_that_has_only_heard_of_a_removal_still_takes_the_runs_policy)
+{
+    cluster_run((struct job){"a", save_nothing_there, .options = keep_two, .timeout_ms = 3000});
+    faults_reset();
+    ckpt_store *disk = cluster_disk('a');
+    expect_ok(ckpt_store_remove(disk, "run@1", CKPT_REMOVE_EVERYWHERE));
+    ckpt_store_close(disk);
+    for (int64_t step = 1; step <= 3; step++)
+        go("b", step - 1, step, false);
+    cr_assert_str_eq(mirror_steps(), "2 3");
+}

@@ -6,7 +6,7 @@ from .. import disk
 from ..harness import Bench, Result
 from ..states import BF16, FP32, size_of
 
-TARGETS = {FP32: 0.85, BF16: 0.68}
+TARGETS = {FP32: 0.852, BF16: 0.672}
 
 
 def measure(bench: Bench) -> Iterator[Result]:
