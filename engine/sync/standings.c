@@ -154,12 +154,12 @@ void standings_place(struct summary *summary, const struct standings *standings,
     struct standing *standing = find(standings, summary->id);
     bool is_known = known != 0 || find_arrived(mirrored, summary->id);
     count_revision(summary, standings, standing, is_known);
+    uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
     if (is_known) {
-        summary->generation = known;
+        summary->generation = find_arrived(mirrored, summary->id) ? known : min_u64(known, highest);
         return;
     }
     uint64_t inherited = standing ? inherited_generation(&jobs, standings, standing, mirrored) : 0;
-    uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);
