@@ -31,7 +31,8 @@ static int look_at_commit(void *arg, struct state *state)
     struct commit_notice *notice = arg;
     struct run_state *run;
     TRY(state_find_run(&run, state, notice->request->description.run));
-    const struct checkpoint_state *checkpoint = run ? run_find(run, notice->request->description.summary.id) : NULL;
+    const struct checkpoint_state *checkpoint =
+        run ? run_find(run, notice->request->description.summary.id) : NULL;
     if (!checkpoint)
         return fail(CKPT_ENOTFOUND, "the store was replaced");
     TRY(list_add(notice->list, run, checkpoint));
@@ -53,16 +54,15 @@ static int look_at_commit(void *arg, struct state *state)
 static void notify(const ckpt_run *run, const struct save_request *request, ckpt_op *op,
                    int64_t submitted_us)
 {
-    struct commit_notice notice = {
-        .request = request, .event.removed_count = request->removed_count};
+    struct commit_notice notice = {.request = request,
+                                   .event.removed_count = request->removed_count};
     if (list_new(&notice.list) == CKPT_OK &&
         log_look_from(&run->history->log, 0, look_at_commit, &notice, NULL) == CKPT_OK) {
         if (*request->description.metadata)
             notice.list->checkpoints.items[0].info.metadata = request->description.metadata;
         notice.event.saved = ckpt_list_get(notice.list, 0);
         notice.event.best = ckpt_list_get(notice.list, 1);
-        uint64_t stall_us =
-            op_meter(op)->stall_us; /* 0 while the caller is still held */
+        uint64_t stall_us = op_meter(op)->stall_us; /* 0 while the caller is still held */
         notice.event.elapsed_us = (uint64_t)(clock_steady_us() - submitted_us);
         notice.event.stall_us = stall_us ? stall_us : notice.event.elapsed_us;
         run->options.on_commit(run->options.on_commit_arg, &notice.event);

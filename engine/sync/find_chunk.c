@@ -40,7 +40,7 @@ static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *
 }
 
 int find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
-                    struct scratch *scratch, struct meter *meter)
+               struct scratch *scratch, struct meter *meter)
 {
     struct catalog_hit hits[MOST_COPIES];
     size_t count;

@@ -10,6 +10,6 @@
  * none.
  */
 int find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
-                    struct scratch *scratch, struct meter *meter);
+               struct scratch *scratch, struct meter *meter);
 
 #endif

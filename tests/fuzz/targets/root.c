@@ -35,8 +35,8 @@ static bool fill_entry(uint8_t *bytes, const struct root_entry *stored, void *ar
 static struct stored_piece pack_tile(struct buffer *pack, struct arena *arena, struct pack_id id,
                                      const ckpt_entry *entry, const struct region *region)
 {
-    struct stored_piece piece = {*entry, *region,
-                                 arena_alloc(arena, CHUNKS_IN_TILE, sizeof(struct chunk)), 0, false};
+    struct stored_piece piece = {
+        *entry, *region, arena_alloc(arena, CHUNKS_IN_TILE, sizeof(struct chunk)), 0, false};
     for (uint64_t local = 0; local < region->size;) {
         uint32_t size = (uint32_t)min_u64(region->size / CHUNKS_IN_TILE + 1, region->size - local);
         uint32_t offset = (uint32_t)pack->size;
