@@ -133,6 +133,20 @@ static bool is_claimed(const struct run_state *mirrored)
            (claims > 0 && mirrored->claims.items[claims - 1].generation == mirrored->generation);
 }
 
+/* A rival may have copied a later checkpoint of its job before that had its claim. */
+static uint64_t stay_behind_own(uint64_t granted, const struct standings *standings,
+                                const struct standing *standing, const struct run_state *mirrored)
+{
+    VEC_EACH (later, &standings->all) {
+        if (!standing || later <= standing ||
+            !uid_equal(later->summary.claim, standing->summary.claim))
+            continue;
+        const struct checkpoint_state *known = find_arrived(mirrored, later->summary.id);
+        granted = known ? min_u64(granted, known->summary.generation) : granted;
+    }
+    return granted;
+}
+
 /* Checkpoints of one step that are of several generations here may be of one there. */
 static void count_revision(struct summary *summary, const struct standings *standings,
                            const struct standing *standing, bool of_own_job)
@@ -154,12 +168,14 @@ void standings_place(struct summary *summary, const struct standings *standings,
     struct standing *standing = find(standings, summary->id);
     bool is_known = known != 0 || find_arrived(mirrored, summary->id);
     count_revision(summary, standings, standing, is_known);
-    uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
     if (is_known) {
-        summary->generation = find_arrived(mirrored, summary->id) ? known : min_u64(known, highest);
+        summary->generation = find_arrived(mirrored, summary->id)
+                                  ? known
+                                  : stay_behind_own(known, standings, standing, mirrored);
         return;
     }
     uint64_t inherited = standing ? inherited_generation(&jobs, standings, standing, mirrored) : 0;
+    uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);
