@@ -83,7 +83,7 @@ int load_fill(ckpt_load *load, struct meter *meter);
 /* Its steps, between which a relay comes. They need the load's meter set. */
 
 /* Marks the parts that it needs, in an array that lives in the load. */
-int load_mark_parts(bool **needed, ckpt_load *load);
+int load_mark_parts(bool **out, ckpt_load *load);
 
 /* Reads those that lie on this rank's own disk, and unmarks them. */
 int load_read_own_parts(ckpt_load *load, bool *needed);
