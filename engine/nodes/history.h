@@ -45,7 +45,7 @@ int history_report_add(struct history_report *report, const struct state *state,
 
 /* Makes the run in the state of a log in memory what the report says, whose items are in order.
  * Whatever it leaves out counts as removed, and what is removed there stays so. */
-int history_adopt(struct state *state, const char *run, const struct history_report *report,
+int history_adopt(struct state *state, const char *name, const struct history_report *report,
                   bool awaits_mirror);
 
 /* Gives a checkpoint of that state what its log keeps beside the commit record. */
