@@ -615,9 +615,11 @@ Test(mirror, a_policy_that_is_committed_during_a_round_arrives_before_its_checkp
     struct node job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(1))});
     expect_ok(save(&job, 1, 1));
     stop(&job);
-    /* The opening looks at the mirror twice, and the first round before and after its policy. */
-    faults_add((struct fault){.ops = FAULT_SYNC, .skip = 3, .times = 1, .hang = true});
     job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(2))});
+    expect_ok(await_mirror(&job));
+    /* A round, which a metric starts, looks at the mirror before and after its policy. */
+    faults_add((struct fault){.ops = FAULT_SYNC, .skip = 1, .times = 1, .hang = true});
+    expect_ok(ckpt_run_set_metrics(job.run, "1", &(ckpt_metric){"bleu", 1}, 1));
     faults_await_hung(1);
     expect_ok(save(&job, 2, 1));
     faults_release();
