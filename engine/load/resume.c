@@ -27,7 +27,6 @@ struct resume_context {
     struct failure damage; /* why the newest did not */
     struct uid last_save;  /* the leader's last choice */
     bool was_in_mirror;
-    bool was_spread; /* that choice was read from the nodes' disks */
     struct failure last_failure;
     unsigned vanished;
     bool has_recovered;
@@ -120,8 +119,9 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
     if (!context->has_recovered || context->last_failure.status == CKPT_ECORRUPT)
         TRY(in_both_stores(context, recover_in));
     context->has_recovered = true;
+    /* What failed on the nodes' disks may yet load from the mirror alone. */
     if (context->last_failure.status == CKPT_ECORRUPT &&
-        !(context->was_in_mirror && context->was_spread))
+        !(context->was_in_mirror && uid_is_set(context->run->nodes.last_spread)))
         TRY(map_mark(&context->tried, &context->last_save, sizeof context->last_save));
     TRY(choose_untried(resolution, context));
     const struct list_item *item = resolution_item(resolution);
@@ -193,8 +193,7 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
              (rc == CKPT_ECORRUPT || (rc == CKPT_ENOTFOUND && context->vanished++ < MOST_VANISHED));
     if (rc == CKPT_ECORRUPT) {
         failure_keep(&context->damage, rc);
-        context->was_spread = uid_is_set(run->nodes.last_spread);
-        if (context->was_spread)
+        if (uid_is_set(run->nodes.last_spread))
             run->nodes.distrusted = run->nodes.last_spread;
     }
     ckpt_checkpoint_close(*resumed);

@@ -234,23 +234,13 @@ int census_is_due(bool *is_due, struct nodes *nodes)
     return CKPT_OK;
 }
 
-static int look_at_deliveries(void *arg, struct state *state)
-{
-    struct nodes *nodes = arg;
-    const struct run_state *run;
-    TRY(state_read_run(&run, state, nodes->run));
-    ckpt_list_free(nodes->delivered);
-    TRY(list_new(&nodes->delivered));
-    return deliveries_list(nodes->delivered, run, (struct uid){0}, UINT64_MAX);
-}
-
 static int look_afresh(struct nodes *nodes)
 {
     if (nodes->map.place == 0)
         TRY(node_blame(nodes->disk, damage_recheck_for(nodes->disk, nodes->run)));
     if (!nodes->mirror || nodes->group->comm.rank != 0)
         return CKPT_OK;
-    int rc = log_look(&nodes->mirror->log, look_at_deliveries, nodes, NULL);
+    int rc = deliveries_read(&nodes->delivered, nodes->mirror, nodes->run, NULL);
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read");
 }
 

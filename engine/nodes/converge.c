@@ -14,7 +14,7 @@ struct convergence {
     ckpt_list *history;
     struct map by_id;
     uint64_t number; /* of the record in hand */
-    bool has_appended, has_committed, is_outdated;
+    bool has_appended, has_committed;
 };
 
 static const struct list_item *in_history(const struct convergence *convergence,
@@ -117,8 +117,7 @@ static int compose_next(void *arg, struct state *state, struct record *record)
     const struct run_state *run;
     TRY(state_read_run(&run, state, convergence->nodes->run));
     convergence->has_appended = false;
-    convergence->is_outdated = nodes_see_any_edit(convergence->nodes, run);
-    if (run->generation > convergence->generation || convergence->is_outdated)
+    if (run->generation > convergence->generation || nodes_see_any_edit(convergence->nodes, run))
         return CKPT_OK;
     record->run = convergence->nodes->run;
     if (!compose_policy(record, &convergence->policy, run))
@@ -160,8 +159,7 @@ int converge_disk(struct nodes *nodes, uint64_t generation)
 {
     struct convergence convergence = {.nodes = nodes, .generation = generation};
     struct failure result = {0};
-    nodes->has_converged =
-        failure_keep(&result, converge(&convergence)) == CKPT_OK && !convergence.is_outdated;
+    failure_keep(&result, converge(&convergence));
     if (convergence.has_committed && result.status == CKPT_OK)
         marker_note_commits(nodes->disk, true, NULL);
     store_after_change(nodes->disk);

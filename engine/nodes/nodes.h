@@ -26,7 +26,7 @@ struct nodes {
     const char *run;
 
     bool has_census;
-    bool has_converged;   /* the disks have been made to follow the history */
+
     uint64_t counted_at;  /* this disk's last record, at the last census or convergence */
     ckpt_list *delivered; /* on rank 0: the single shares that the mirror was last seen to have */
     struct coverage coverage;

@@ -119,8 +119,8 @@ static int start(ckpt_run *run, bool all, const struct policy *policy)
     bool leads = run->group.comm.rank == 0;
     if (!run->mirror_store || run_is_blind(run) || !(leads || all))
         return CKPT_OK;
-    struct mirror_setup setup = {run->store, run->mirror_store,      run->history,
-                                 run->name,  uploaders_of(run, all), false};
+    struct mirror_setup setup = {run->store, run->mirror_store, run->history, run->name,
+                                 uploaders_of(run, all)};
     if (may_write(run))
         TRY(mirror_start(&run->mirror, &setup, policy, run->job_policy.request.given));
     if (may_write(run) && run_leads_store(run))

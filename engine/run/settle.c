@@ -145,6 +145,31 @@ static int reach_verdict(struct settling *settling)
     return failure_raise(&verdict->outcome);
 }
 
+struct generation_query {
+    const char *run;
+    uint64_t generation;
+};
+
+static int look_at_generation(void *arg, struct state *state)
+{
+    struct generation_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->run));
+    query->generation = run->generation;
+    return CKPT_OK;
+}
+
+/* Whether a conflict was with a job that took the same generation on some disk. Either of the two
+ * may then claim the next, but a job that a newer one has fenced stays so. */
+static bool has_tied(ckpt_run *run)
+{
+    struct generation_query query = {.run = run->name};
+    int rc = run_leads_store(run) ? log_look(&run->store->log, look_at_generation, &query, NULL)
+                                  : CKPT_OK;
+    return group_max(&run->group, rc, &query.generation) == CKPT_OK &&
+           query.generation <= run->job.generation;
+}
+
 static void conclude(ckpt_run *run, const struct verdict *verdict, const struct failure *outcome)
 {
     struct save_request *request = &run->unsettled.request;
@@ -164,8 +189,8 @@ static void conclude(ckpt_run *run, const struct verdict *verdict, const struct 
         if (run_leads_store(run) && !verdict->drops_shares)
             repair_after_save(run->store, request->save, &run->repaired, op_meter(run->in_flight));
     } else if (outcome->status == CKPT_ECONFLICT && verdict->drops_shares &&
-               uid_equal(summary->claim, request->save)) {
-        run->job.generation = 0; /* another job took the same one on some disk */
+               uid_equal(summary->claim, request->save) && has_tied(run)) {
+        run->job.generation = 0;
     }
     if (failure_raise(outcome) != CKPT_OK)
         error_prefix("saving %s@%" PRId64, run->name, summary->step);

@@ -96,6 +96,9 @@ struct checkpoint_state *run_find_attachment(const struct run_state *run, struct
 struct checkpoint_state *run_find_held(const struct run_state *run, struct uid save);
 const struct run_tag *run_find_tag(const struct run_state *run, const char *name);
 
+/* The index at which a tag is, or would be. */
+size_t run_tag_index(const struct run_state *run, const char *name);
+
 /* A checkpoint that exists, or else a held share of it; NULL if there is neither. */
 struct checkpoint_state *run_find_stored(const struct run_state *run, struct uid id);
 
@@ -161,6 +164,9 @@ bool run_has_ended(const struct run_state *run, struct uid save);
  * began there is still open. */
 const struct pack_ref *run_pack_held_at(const struct run_state *run, struct pack_id pack,
                                         uint64_t number);
+
+int pack_references_copy(struct pack_references *references, const struct pack_ref *packs,
+                         size_t count);
 
 /* A failure leaves the run half changed, and fit only to be freed. */
 int run_apply(struct run_state *run, const struct record *record);

@@ -1,5 +1,5 @@
-/* Applying records to the store-wide state, and encoding it for snapshots. run_state.c does the
- * same for each run. */
+/* Applying records to the store-wide state, and encoding it for snapshots. run_apply.c and
+ * run_encoding.c do the same for each run. */
 #include "engine/state/state.h"
 
 #include <inttypes.h>

@@ -24,6 +24,27 @@ int deliveries_list(ckpt_list *list, const struct run_state *run, struct uid che
     return CKPT_OK;
 }
 
+struct run_query {
+    const char *run;
+    ckpt_list *delivered;
+};
+
+static int look_at_run(void *arg, struct state *state)
+{
+    const struct run_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->run));
+    return deliveries_list(query->delivered, run, (struct uid){0}, UINT64_MAX);
+}
+
+int deliveries_read(ckpt_list **list, ckpt_store *mirror, const char *run,
+                    const cancel_flag *cancel)
+{
+    ckpt_list_free(*list);
+    TRY(list_new(list));
+    return log_look(&mirror->log, look_at_run, &(struct run_query){run, *list}, cancel);
+}
+
 const struct list_item *deliveries_find(const ckpt_list *list, struct node_share share)
 {
     VEC_EACH (item, &list->checkpoints)

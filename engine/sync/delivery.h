@@ -10,6 +10,10 @@
 int deliveries_list(ckpt_list *list, const struct run_state *run, struct uid checkpoint,
                     uint64_t before);
 
+/* Replaces `*list` by those of all of a run's checkpoints, as the mirror's log has them now. */
+int deliveries_read(ckpt_list **list, ckpt_store *mirror, const char *run,
+                    const cancel_flag *cancel);
+
 /* NULL if none of them is of that share. */
 const struct list_item *deliveries_find(const ckpt_list *list, struct node_share share);
 

@@ -48,32 +48,17 @@ static int look_at_runs(void *arg, struct state *state)
                 store_address(drain->disk));
 }
 
-struct delivered_query {
-    const char *run;
-    ckpt_list *list;
-};
-
-static int look_at_deliveries(void *arg, struct state *state)
-{
-    const struct delivered_query *query = arg;
-    const struct run_state *run;
-    TRY(state_read_run(&run, state, query->run));
-    return deliveries_list(query->list, run, (struct uid){0}, UINT64_MAX);
-}
-
 /* Another disk may know of a tag or a score for which the mirror is to keep a checkpoint. */
 static int complete_deliveries(struct mirror_rounds *rounds, const char *run)
 {
-    struct delivered_query query = {.run = run};
-    TRY(list_new(&query.list));
-    int rc =
-        log_look(&rounds->setup.remote->log, look_at_deliveries, &query, &rounds->meter->cancel);
-    for (size_t i = 0; rc == CKPT_OK && i < query.list->checkpoints.count; i++) {
-        const struct uid *id = &query.list->checkpoints.items[i].description.summary.parent;
+    ckpt_list *delivered = NULL;
+    int rc = deliveries_read(&delivered, rounds->setup.remote, run, &rounds->meter->cancel);
+    for (size_t i = 0; rc == CKPT_OK && i < delivered->checkpoints.count; i++) {
+        const struct uid *id = &delivered->checkpoints.items[i].description.summary.parent;
         if (!map_get(&rounds->delivered, id, sizeof *id))
             rc = mirror_round_send_held(rounds, *id);
     }
-    ckpt_list_free(query.list);
+    ckpt_list_free(delivered);
     return rc;
 }
 
@@ -104,8 +89,7 @@ static int drain_run(struct drain *drain, const struct drained_run *run)
     struct mirror_setup setup = {.disk = drain->disk,
                                  .history = drain->disk,
                                  .run = run->name,
-                                 .uploaders.peers = 1,
-                                 .is_drain = true};
+                                 .uploaders = {.peers = 1, .is_drain = true}};
     TRY(mirror_link_open(&setup.remote, drain->disk, run->mirror));
     struct mirror_rounds rounds;
     mirror_rounds_init(&rounds, &setup, drain->meter);

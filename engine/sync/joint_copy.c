@@ -81,17 +81,12 @@ static int look_at_deliveries(void *arg, struct state *state)
 
 /* ---- Rank 0 ---- */
 
-static bool is_drain(const struct joint_copy *joint)
-{
-    return joint->uploaders->count == 0;
-}
-
 static int check_others(void *arg, size_t missing)
 {
     struct joint_save *save = arg;
     struct joint_copy *joint = save->joint;
     const struct save_request *request = &save->transaction.request;
-    if (is_drain(joint))
+    if (joint->uploaders->is_drain)
         return fail(CKPT_ECORRUPT,
                     "another node's share has been lost there: drain that node again");
     bool is_heard = false;
@@ -121,7 +116,7 @@ static int write_and_commit(struct joint_save *save, size_t part_count)
     /* A job tries again, with that node's help. A drain can only go on to the next checkpoint. */
     VEC_EACH (delivery, &save->delivered->checkpoints)
         TRY(delivery_adopt(transaction, delivery,
-                           is_drain(save->joint) ? CKPT_ECORRUPT : CKPT_EIO));
+                           save->joint->uploaders->is_drain ? CKPT_ECORRUPT : CKPT_EIO));
     struct assembly assembly;
     int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
                             part_count);

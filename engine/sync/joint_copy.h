@@ -9,12 +9,13 @@
 
 #include "engine/sync/copy.h"
 
-/* The ranks that send a run to its mirror. Zero, with `peers` set to 1, is one that works alone. */
+/* The ranks that send a run to its mirror.  */
 struct uploaders {
     struct uid job;
     uint32_t rank, count;
     uint32_t place, peers; /* among those that see this rank's disk */
     bool has_nodes;        /* they see several disks, so rank 0 cannot do without the others */
+    bool is_drain;         /* one process that works alone, for a job that has died */
 };
 
 struct joint_copy {

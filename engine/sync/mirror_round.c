@@ -112,7 +112,7 @@ static int copy_placed(bool *copied, struct mirror_rounds *rounds, const struct 
 {
     const struct uploaders *uploaders = &rounds->setup.uploaders;
     const struct summary *summary = &item->description.summary;
-    if (rounds->setup.is_drain && summary_is_share(summary))
+    if (uploaders->is_drain && summary_is_share(summary))
         return deliver(copied, rounds, item, options);
     if (uploaders->has_nodes)
         return joint_lead(copied, &rounds->joint, item, options);
@@ -203,7 +203,7 @@ int mirror_round_send_held(struct mirror_rounds *rounds, struct uid id)
     ckpt_list *own;
     int rc = list_stored(&own, rounds->setup.disk, rounds->setup.run, id, &rounds->meter->cancel);
     if (rc == CKPT_OK && own->checkpoints.count > 0 &&
-        (own->checkpoints.items->is_held || rounds->setup.is_drain) &&
+        (own->checkpoints.items->is_held || rounds->setup.uploaders.is_drain) &&
         (rc = update_policy(rounds)) == CKPT_OK)
         rc = sync_item(&rounds->syncer, own->checkpoints.items);
     ckpt_list_free(own);
@@ -308,7 +308,7 @@ static int lead_round(struct mirror_rounds *rounds)
     if (mirror_backlog_is_pending(&rounds->backlog, pending.id))
         TRY(refresh_backlog(rounds));
     if (!mirror_backlog_is_pending(&rounds->backlog, pending.id) ||
-        (rounds->setup.is_drain && !pending.is_damaged))
+        (rounds->setup.uploaders.is_drain && !pending.is_damaged))
         return CKPT_OK;
     return fail(CKPT_ECORRUPT,
                 "%s@%" PRId64 " is damaged, here or in the mirror: see `chunkpoint repair`", run,
@@ -382,7 +382,7 @@ void mirror_rounds_init(struct mirror_rounds *rounds, const struct mirror_setup 
     pthread_mutex_init(&rounds->lock, NULL);
     mirror_claim_init(&rounds->claim, setup->disk, setup->remote, setup->run);
     mirror_backlog_init(&rounds->backlog, setup->history, &rounds->claim);
-    rounds->backlog.counts_shares = setup->is_drain;
+    rounds->backlog.counts_shares = setup->uploaders.is_drain;
     rounds->policy =
         (struct mirror_policy){.local = setup->history, .remote = setup->remote, .run = setup->run};
     rounds->syncer = (struct syncer){.history = setup->history,
@@ -394,7 +394,7 @@ void mirror_rounds_init(struct mirror_rounds *rounds, const struct mirror_setup 
                                      .tried = after_copy,
                                      .arg = rounds};
     copier_init(&rounds->syncer.copier, setup->disk, setup->remote, NULL);
-    rounds->syncer.copier.reads_back = !setup->is_drain;
+    rounds->syncer.copier.reads_back = !setup->uploaders.is_drain;
     rounds->joint = (struct joint_copy){.copier = &rounds->syncer.copier,
                                         .uploaders = &rounds->setup.uploaders,
                                         .meter = meter,

@@ -16,7 +16,6 @@ struct mirror_setup {
     ckpt_store *history; /* whose log lists the run's whole checkpoints: on one disk, that disk */
     const char *run;
     struct uploaders uploaders;
-    bool is_drain;
 };
 
 /* A held share of the job's own, which need not wait for the job to hear from the other nodes. */

@@ -281,3 +281,33 @@ Test(node_saves, a_newer_job_on_the_same_disks_fences_the_older)
     run_local("ab", be_overtaken, keep_one);
     cluster_run((struct job){"ab", train, .resumes = 2, .lacks_mirror = true});
 }
+
+/* A blocking save reads its pieces only once it has begun. */
+static int start_a_newer_job(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    (void)arg;
+    if (offset == 0)
+        cluster_run((struct job){"ba", train, .last = 2, .lacks_mirror = true});
+    memset(bytes, 1, size);
+    return CKPT_OK;
+}
+
+static void be_overtaken_while_saving(struct rank *rank)
+{
+    struct state_pieces state = cluster_state(rank, 1);
+    if (rank->comm.rank == 1) {
+        state.pieces[0].data = NULL;
+        state.pieces[0].stream = start_a_newer_job;
+    }
+    ckpt_save_options blocking = CKPT_SAVE_OPTIONS_INIT;
+    blocking.flags = CKPT_SAVE_BLOCKING;
+    int rc = ckpt_run_save(rank->run, 1, state.pieces, 3, &blocking);
+    expect_error(rc == CKPT_OK ? ckpt_run_wait(rank->run, CKPT_FOREVER) : rc, CKPT_ECONFLICT, "");
+    expect_error(cluster_save_loss(rank, 5, 1), CKPT_ECONFLICT, "a newer job");
+}
+
+Test(node_saves, a_job_that_is_fenced_during_its_first_save_does_not_claim_the_run_again)
+{
+    run_local("ab", be_overtaken_while_saving, keep_one);
+    cluster_run((struct job){"ab", train, .resumes = 2, .lacks_mirror = true});
+}
