@@ -86,9 +86,9 @@ int catalog_add_rule(struct catalog *catalog, const char *run, const char *rule)
 int catalog_add_best(struct catalog *catalog, const char *run, const char *metric, const char *mode,
                      uint64_t rank, const char *id, double value);
 
-/* Where a chunk is stored. The catalog does not look inside `pack`. */
+/* Where a chunk is stored. The catalog does not look inside `id` or `pack`. */
 struct catalog_chunk {
-    uint8_t address[32];
+    uint8_t checksum[16], id[16];
     uint8_t pack[24];
     uint32_t offset, stored_size;
     uint8_t codec;
@@ -116,9 +116,10 @@ struct catalog_hit {
     char run[257];
 };
 
-/* Up to `capacity` copies of a chunk, newest first. It waits for no transaction, only for a commit
- * to reach the file. After a failure, `*count` is 0. */
-int catalog_find_chunk(size_t *count, struct catalog *catalog, const uint8_t address[32],
+/* Up to `capacity` chunks with the checksum of `wanted`: those with its id first, and then the
+ * newest. It waits for no transaction, only for a commit to reach the file. After a failure,
+ * `*count` is 0. */
+int catalog_find_chunk(size_t *count, struct catalog *catalog, const struct catalog_chunk *wanted,
                        struct catalog_hit *hits, size_t capacity);
 
 enum {

@@ -1,6 +1,6 @@
 /* Filling the index of chunks, inside a transaction.
  *
- * A checkpoint of a terabyte has a million chunks, whose addresses scatter them over more pages
+ * A checkpoint of a terabyte has a million chunks, whose checksums scatter them over more pages
  * than the cache holds. So rows are added and deleted only in the table's own order. Removing a
  * checkpoint, which a commit waits for, touches none of them. */
 #include "base/map.h"
@@ -39,7 +39,7 @@ int catalog_unindexed(struct catalog *catalog, ckpt_table **table, size_t limit)
 
 /* A chunk on its way into the table. */
 struct pending_chunk {
-    uint64_t order; /* the start of its address */
+    uint64_t order; /* the start of its checksum */
     int64_t pack;   /* a serial number */
     const struct catalog_chunk *chunk;
 };
@@ -106,10 +106,11 @@ static int insert_chunks(struct catalog *catalog, struct pending_chunk *pending_
     int64_t added = 0;
     for (size_t i = 0; i < count; i++) {
         const struct catalog_chunk *chunk = pending_chunks[i].chunk;
-        TRY(catalog_change(catalog, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?)",
-                           WITH(AS_BYTES(chunk->address), AS_INTEGER(pending_chunks[i].pack),
-                                AS_INTEGER(chunk->offset), AS_INTEGER(chunk->stored_size),
-                                AS_INTEGER(chunk->codec), AS_INTEGER(catalog_chunk_seal(chunk)))));
+        TRY(catalog_change(catalog, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?, ?)",
+                           WITH(AS_BYTES(chunk->checksum), AS_BYTES(chunk->id),
+                                AS_INTEGER(pending_chunks[i].pack), AS_INTEGER(chunk->offset),
+                                AS_INTEGER(chunk->stored_size), AS_INTEGER(chunk->codec),
+                                AS_INTEGER(catalog_chunk_seal(chunk)))));
         added += sqlite3_changes(catalog->writer.handle);
     }
     return catalog_change(catalog, "UPDATE _tally SET added = added + ?", WITH(AS_INTEGER(added)));
@@ -130,7 +131,7 @@ int catalog_add_chunks(struct catalog *catalog, const char *id, const struct cat
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
         uint64_t start;
-        memcpy(&start, chunks[i].address, sizeof start);
+        memcpy(&start, chunks[i].checksum, sizeof start);
         pending_chunks[i] = (struct pending_chunk){.order = be64toh(start), .chunk = &chunks[i]};
     }
     /* The sweep then spares the packs that are taken over, and frees pages for the new rows. */

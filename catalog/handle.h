@@ -45,7 +45,7 @@ int catalog_change(struct catalog *catalog, const char *sql, const struct parame
 uint32_t catalog_chunk_seal(const struct catalog_chunk *chunk);
 
 /* Reads a row that starts with these columns of `_chunks k` and `_packs p`, and checks its seal. */
-#define CHUNK_COLUMNS "k.address, p.name, k.start, k.stored_size, k.codec, k.seal"
+#define CHUNK_COLUMNS "k.checksum, p.name, k.start, k.stored_size, k.codec, k.seal, k.id"
 int catalog_read_chunk(struct catalog_chunk *chunk, sqlite3_stmt *row);
 
 #endif

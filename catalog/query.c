@@ -31,7 +31,7 @@ static int open_reader(struct catalog *catalog, struct connection *connection,
 /* ---- Finding chunks ---- */
 
 struct search {
-    uint8_t address[32];
+    const struct catalog_chunk *wanted;
     struct catalog_hit *hits;
     size_t count, capacity;
 };
@@ -46,7 +46,8 @@ int catalog_read_chunk(struct catalog_chunk *chunk, sqlite3_stmt *row)
     chunk->offset = (uint32_t)sqlite3_column_int64(row, 2);
     chunk->stored_size = (uint32_t)sqlite3_column_int64(row, 3);
     chunk->codec = (uint8_t)sqlite3_column_int(row, 4);
-    if (row_bytes(chunk->address, sizeof chunk->address, row, 0) &&
+    if (row_bytes(chunk->checksum, sizeof chunk->checksum, row, 0) &&
+        row_bytes(chunk->id, sizeof chunk->id, row, 6) &&
         row_bytes(chunk->pack, sizeof chunk->pack, row, 1) &&
         sqlite3_column_int64(row, 5) == catalog_chunk_seal(chunk))
         return CKPT_OK;
@@ -59,7 +60,7 @@ static int read_hit(void *arg, sqlite3_stmt *row)
     if (search->count == search->capacity)
         return CKPT_OK;
     struct catalog_hit *hit = &search->hits[search->count++];
-    const unsigned char *run = sqlite3_column_text(row, 6);
+    const unsigned char *run = sqlite3_column_text(row, 7);
     if (!run)
         return fail(CKPT_ECORRUPT, "the catalog has a chunk that no run uses");
     snprintf(hit->run, sizeof hit->run, "%s", run);
@@ -70,8 +71,8 @@ static int find(struct connection *connection, struct search *search)
 {
     /* Most lookups miss, and need not pay for setting up a sort. */
     int64_t known;
-    TRY(connection_integer(connection, &known, "SELECT 1 FROM _chunks WHERE address = ? LIMIT 1",
-                           WITH(AS_BYTES(search->address))));
+    TRY(connection_integer(connection, &known, "SELECT 1 FROM _chunks WHERE checksum = ? LIMIT 1",
+                           WITH(AS_BYTES(search->wanted->checksum))));
     if (!known)
         return CKPT_OK;
     return connection_each(
@@ -81,9 +82,9 @@ static int find(struct connection *connection, struct search *search)
         "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
         "  ORDER BY u.checkpoint DESC LIMIT 1)"
         " FROM _chunks k CROSS JOIN _packs p ON p.serial = k.pack"
-        " WHERE k.address = ? AND EXISTS (SELECT 1 FROM _uses WHERE pack = k.pack)"
-        " ORDER BY p.created_at DESC, p.serial DESC",
-        WITH(AS_BYTES(search->address)), read_hit, search);
+        " WHERE k.checksum = ? AND EXISTS (SELECT 1 FROM _uses WHERE pack = k.pack)"
+        " ORDER BY k.id = ? DESC, p.created_at DESC, p.serial DESC",
+        WITH(AS_BYTES(search->wanted->checksum), AS_BYTES(search->wanted->id)), read_hit, search);
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
@@ -138,14 +139,13 @@ static int find_in_private(struct catalog *catalog, struct search *search)
     return rc;
 }
 
-int catalog_find_chunk(size_t *count, struct catalog *catalog, const uint8_t address[32],
+int catalog_find_chunk(size_t *count, struct catalog *catalog, const struct catalog_chunk *wanted,
                        struct catalog_hit *hits, size_t capacity)
 {
     *count = 0;
     TRY(fork_check(catalog->owner));
     TRY(connection_enter());
-    struct search search = {.hits = hits, .capacity = capacity};
-    memcpy(search.address, address, sizeof search.address);
+    struct search search = {.wanted = wanted, .hits = hits, .capacity = capacity};
     pthread_mutex_lock(&catalog->lookup_lock);
     int rc = catalog->files.database ? find_in_file(catalog, &search)
                                      : find_in_private(catalog, &search);

@@ -40,8 +40,9 @@ static const char schema[] =
     "CREATE TABLE _uses(checkpoint INTEGER, pack INTEGER, PRIMARY KEY(checkpoint, pack))"
     " WITHOUT ROWID;\n"
     "CREATE INDEX _uses_by_pack ON _uses(pack);\n"
-    "CREATE TABLE _chunks(address BLOB, pack INTEGER, start INTEGER, stored_size INTEGER,"
-    " codec INTEGER, seal INTEGER, PRIMARY KEY(address, pack, start)) WITHOUT ROWID;\n"
+    "CREATE TABLE _chunks(checksum BLOB, id BLOB, pack INTEGER, start INTEGER,"
+    " stored_size INTEGER, codec INTEGER, seal INTEGER,"
+    " PRIMARY KEY(checksum, id, pack, start)) WITHOUT ROWID;\n"
     /* The rows of _chunks that the last sweep kept, and those added since. */
     "CREATE TABLE _tally(kept INTEGER NOT NULL, added INTEGER NOT NULL);\n"
     "INSERT INTO _tally VALUES(0, 0);\n"

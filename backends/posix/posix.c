@@ -60,7 +60,7 @@ static int posix_open(void **self, ckpt_backend_traits *traits, const char *addr
     }
     store->local = is_local(&filesystem);
     pthread_mutex_init(&store->lock, NULL);
-    traits->caps = CKPT_CAP_WRITE;
+    traits->caps = CKPT_CAP_WRITE | CKPT_CAP_FILESYSTEM;
     traits->alignment = DIRECT_ALIGNMENT;
     traits->concurrency = store->local ? 4 : 8;
     traits->address = store->root;

@@ -1,4 +1,5 @@
-/* Comparing two checkpoints by the addresses of their chunks, without reading any. */
+/* Comparing two checkpoints by the rows of their chunks. It reads only those that the rows cannot
+ * tell apart. */
 #include "base/map.h"
 #include "base/table.h"
 #include "engine/formats/layout.h"
@@ -7,56 +8,57 @@
 #include <string.h>
 
 struct comparison {
-    struct map before; /* from the bytes that a chunk covers to the chunk */
-    struct buffer key;
+    struct storage *storages[2];
+    struct scratch scratches[2];
+    struct map before; /* by position */
     uint64_t changed, incomparable;
 };
 
-/* Chunks of ranges are comparable whenever they cover the same bytes; chunks of boxes, within one
- * box. */
-static int name_bytes(struct buffer *key, const struct stored_piece *piece, uint64_t local,
-                      uint32_t size)
+static int remember(struct comparison *comparison, const struct chunk *chunk,
+                    struct checksum position)
 {
-    key->size = 0;
-    if (!piece->region.extent) {
-        region_encode(key, &piece->entry,
-                      &(struct region){.start = piece->region.start + local, .size = size});
-    } else {
-        region_encode(key, &piece->entry, &piece->region);
-        buffer_put_varint(key, local);
-        buffer_put_varint(key, size);
-    }
-    return buffer_status(key);
+    return map_put(&comparison->before, &position, sizeof position, chunk);
 }
 
-static int remember(struct comparison *comparison, const struct chunk *chunk)
+static int compare_bytes(enum chunk_likeness *likeness, struct comparison *comparison,
+                         const struct chunk *const chunks[2])
 {
-    return map_put(&comparison->before, comparison->key.data, comparison->key.size, chunk);
+    struct scratch *scratches = comparison->scratches;
+    for (size_t i = 0; i < 2; i++)
+        TRY(reader_fetch_one(comparison->storages[i], chunks[i], false, &scratches[i],
+                             &(struct meter){0}));
+    int order = memcmp(scratches[0].decoded.data, scratches[1].decoded.data, chunks[0]->raw_size);
+    *likeness = order == 0 ? CHUNKS_ARE_SAME : CHUNKS_DIFFER;
+    return CKPT_OK;
 }
 
-static int compare(struct comparison *comparison, const struct chunk *chunk)
+static int compare(struct comparison *comparison, const struct chunk *chunk,
+                   struct checksum position)
 {
-    const struct chunk *before =
-        map_get(&comparison->before, comparison->key.data, comparison->key.size);
-    if (!before)
+    const struct chunk *before = map_get(&comparison->before, &position, sizeof position);
+    if (!before || before->raw_size != chunk->raw_size) {
         comparison->incomparable += chunk->raw_size;
-    else if (memcmp(&before->address, &chunk->address, sizeof chunk->address) != 0)
-        comparison->changed += chunk->raw_size;
+        return CKPT_OK;
+    }
+    enum chunk_likeness likeness = chunk_compare(before, chunk);
+    if (likeness == CHUNKS_MAY_BE_SAME)
+        TRY(compare_bytes(&likeness, comparison, (const struct chunk *[]){before, chunk}));
+    comparison->changed += likeness == CHUNKS_DIFFER ? chunk->raw_size : 0;
     return CKPT_OK;
 }
 
 static int each_chunk(struct comparison *comparison, const struct manifest_reader *manifest,
                       const struct root_entry *entry,
-                      int (*visit)(struct comparison *comparison, const struct chunk *chunk))
+                      int (*visit)(struct comparison *comparison, const struct chunk *chunk,
+                                   struct checksum position))
 {
     for (size_t i = 0; i < entry->tile_count; i++) {
         const struct stored_piece *piece;
         TRY(manifest_reader_piece(&piece, manifest, entry, &entry->tiles[i]));
         uint64_t local = 0;
-        for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size) {
-            TRY(name_bytes(&comparison->key, piece, local, piece->chunks[j].raw_size));
-            TRY(visit(comparison, &piece->chunks[j]));
-        }
+        for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size)
+            TRY(visit(comparison, &piece->chunks[j],
+                      chunk_position(&piece->entry, &piece->region, local)));
     }
     return CKPT_OK;
 }
@@ -86,7 +88,7 @@ static int add_common(ckpt_table *table, const struct manifest_reader *from,
         add_row(table, &after->entry, "reshaped", after->entry.size);
         return CKPT_OK;
     }
-    struct comparison comparison = {0};
+    struct comparison comparison = {.storages = {from->storage, to->storage}};
     int rc = each_chunk(&comparison, from, before, remember);
     if (rc == CKPT_OK)
         rc = each_chunk(&comparison, to, after, compare);
@@ -95,7 +97,8 @@ static int add_common(ckpt_table *table, const struct manifest_reader *from,
                                                    : "same";
     add_row(table, &after->entry, change, comparison.changed + comparison.incomparable);
     map_free(&comparison.before);
-    buffer_free(&comparison.key);
+    scratch_free(&comparison.scratches[0]);
+    scratch_free(&comparison.scratches[1]);
     return rc;
 }
 

@@ -99,4 +99,7 @@ int load_note_lost(ckpt_load *load, const struct fetch *fetch);
 /* Reads the chunks that are still listed, unless `status` is a failure, and ends the load. */
 int load_finish(ckpt_load *load, int status);
 
+/* Puts a chunk that has been loaded in the chunk cache of the checkpoint's run. */
+void load_remember(const ckpt_checkpoint *checkpoint, struct uid source, const struct fetch *fetch);
+
 #endif

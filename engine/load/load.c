@@ -312,6 +312,13 @@ static int read_chunks(ckpt_load *load)
     return load->lost.count > 0 ? read_from_mirror(load) : CKPT_OK;
 }
 
+void load_remember(const ckpt_checkpoint *checkpoint, struct uid source, const struct fetch *fetch)
+{
+    const struct stored_piece *piece = ((const struct piece_pair *)fetch->context)->from;
+    chunk_cache_add_chunk(&checkpoint->run->cache, source, fetch->chunk,
+                          chunk_position(&piece->entry, &piece->region, fetch->local));
+}
+
 int load_finish(ckpt_load *load, int status)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
@@ -319,11 +326,13 @@ int load_finish(ckpt_load *load, int status)
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
         return damage_report(checkpoint->store, checkpoint_stored_item(checkpoint),
                              load->damaged.items, load->damaged.count, true);
-    if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
-        VEC_EACH (fetch, &load->wanted)
-            chunk_cache_add_chunk(&checkpoint->run->cache, checkpoint_stored_item(checkpoint)->save,
-                                  fetch->chunk);
-    return rc;
+    if (rc != CKPT_OK || !checkpoint->run || load->wanted.count == 0)
+        return rc;
+    struct uid source =
+        load->damaged.count == 0 ? checkpoint_stored_item(checkpoint)->save : (struct uid){0};
+    VEC_EACH (fetch, &load->wanted)
+        load_remember(checkpoint, source, fetch);
+    return CKPT_OK;
 }
 
 int load_fill(ckpt_load *load, struct meter *meter)

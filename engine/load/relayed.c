@@ -118,7 +118,7 @@ static int take_back(struct relayed_load *relayed)
         if (want->is_left)
             TRY(VEC_PUSH(distant_chunks(relayed), *fetch));
         else if (!checkpoint_is_spread(checkpoint))
-            chunk_cache_add_chunk(&checkpoint->run->cache, checkpoint->item->save, fetch->chunk);
+            load_remember(checkpoint, checkpoint->item->save, fetch);
     }
     return CKPT_OK;
 }

@@ -7,57 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-void chunk_encode(struct buffer *out, const struct chunk *chunk)
-{
-    uint8_t codec = (uint8_t)chunk->codec;
-    buffer_put(out, &chunk->address, sizeof chunk->address);
-    buffer_put(out, &chunk->check, sizeof chunk->check);
-    buffer_put_u32(out, chunk->raw_size);
-    buffer_put_u32(out, chunk->offset);
-    buffer_put_u32(out, chunk->stored_size);
-    buffer_put(out, &codec, 1);
-}
-
-void chunk_decode(struct cursor *in, struct chunk *chunk)
-{
-    uint8_t codec;
-    cursor_get(in, &chunk->address, sizeof chunk->address);
-    cursor_get(in, &chunk->check, sizeof chunk->check);
-    chunk->raw_size = cursor_u32(in);
-    chunk->offset = cursor_u32(in);
-    chunk->stored_size = cursor_u32(in);
-    cursor_get(in, &codec, 1);
-    chunk->codec = codec;
-    cursor_require(in, chunk->stored_size > 0 && chunk->stored_size <= chunk->raw_size &&
-                           chunk->raw_size <= CHUNK_BYTES);
-}
-
-static int compare_locations(const void *a, const void *b)
-{
-    const struct chunk *x = *(const struct chunk *const *)a, *y = *(const struct chunk *const *)b;
-    int order = pack_id_compare(&x->pack.id, &y->pack.id);
-    return order != 0 ? order : COMPARE(x->offset, y->offset);
-}
-
-int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks)
-{
-    VEC_SORT(chunks, compare_locations);
-    for (size_t i = 0; i < chunks->count; i++) {
-        const struct chunk *chunk = chunks->items[i];
-        if (i == 0 || pack_id_compare(&chunks->items[i - 1]->pack.id, &chunk->pack.id) != 0) {
-            TRY(VEC_PUSH(packs, chunk->pack));
-            packs->items[packs->count - 1].used = 0;
-        } else if (chunks->items[i - 1]->offset == chunk->offset) {
-            continue;
-        }
-        struct pack_ref *pack = &packs->items[packs->count - 1];
-        pack->used += chunk->stored_size + CHUNK_ROW_BYTES;
-    }
-    VEC_EACH (pack, packs)
-        pack->used += PACK_FRAME_BYTES;
-    return CKPT_OK;
-}
-
 static int compare_pieces(const void *a, const void *b)
 {
     const struct stored_piece *x = a, *y = b;
@@ -79,6 +28,9 @@ static void encode_piece(struct buffer *out, const struct stored_piece *piece,
         const struct chunk *chunk = &piece->chunks[i];
         buffer_put_u32(out, (uint32_t)(packs_find(packs, count, chunk->pack.id) - packs));
         chunk_encode(out, chunk);
+        bool has_own_id = !uid_equal(chunk->id, chunk_id_by_content(chunk));
+        buffer_put_varint(out, has_own_id);
+        buffer_put(out, &chunk->id, has_own_id ? sizeof chunk->id : 0);
     }
 }
 
@@ -130,6 +82,9 @@ static void decode_piece(struct cursor *in, struct stored_piece *piece, struct p
         struct chunk *chunk = &piece->chunks[i];
         uint32_t pack = cursor_u32(in);
         chunk_decode(in, chunk);
+        chunk->id = chunk_id_by_content(chunk);
+        if (in->version != 1 && cursor_varint(in, 1))
+            cursor_get(in, &chunk->id, sizeof chunk->id);
         if (!cursor_require(in, pack < part->pack_count))
             return;
         chunk->pack = part->packs[pack];
@@ -200,7 +155,7 @@ int part_add_digest(struct checksum *digest, const struct part *part)
         entry_encode(&text, &piece->entry);
         region_encode(&text, &piece->entry, &piece->region);
         for (size_t j = 0; j < piece->chunk_count; j++)
-            buffer_put(&text, &piece->chunks[j].address, sizeof(struct chunk_address));
+            buffer_put(&text, &piece->chunks[j].check, sizeof(struct checksum));
         struct checksum sum = checksum_of(text.data, text.size);
         for (size_t j = 0; j < sizeof sum.bytes; j++)
             digest->bytes[j] += sum.bytes[j];

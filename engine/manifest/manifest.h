@@ -5,47 +5,8 @@
 #ifndef ENGINE_MANIFEST_MANIFEST_H
 #define ENGINE_MANIFEST_MANIFEST_H
 
+#include "engine/manifest/chunk.h"
 #include "engine/manifest/summary.h"
-#include "engine/object/envelope.h"
-#include "engine/tensor/tiling.h"
-
-enum {
-    CHUNK_BYTES = 1 << 20
-};
-
-struct chunk {
-    struct chunk_address address;
-    struct checksum check; /* of the raw bytes */
-    uint32_t raw_size;
-    uint32_t codec;
-    uint32_t offset, stored_size;
-    struct pack_ref pack;
-};
-
-static inline struct location chunk_location(const struct chunk *chunk)
-{
-    return (struct location){chunk->pack.id, chunk->offset};
-}
-
-/* A row of a chunk table, without its pack, which parts and pack indexes give differently. */
-enum {
-    CHUNK_ROW_BYTES = 32 + 16 + 3 * 4 + 1,
-    /* What a pack holds beside its chunks and their rows. */
-    PACK_FRAME_BYTES = ENVELOPE_BYTES + sizeof(struct pack_id) + 2 * sizeof(uint32_t)
-};
-
-void chunk_encode(struct buffer *out, const struct chunk *chunk);
-void chunk_decode(struct cursor *in, struct chunk *chunk);
-
-struct chunk_list {
-    VEC_MEMBERS(const struct chunk *);
-};
-struct pack_list {
-    VEC_MEMBERS(struct pack_ref);
-};
-
-/* Adds the packs that the chunks lie in, with how much of each they use. It reorders the chunks. */
-int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks);
 
 /* A region of an entry; its chunks, joined in order, are the region's row-major bytes. */
 struct stored_piece {

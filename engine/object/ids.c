@@ -58,7 +58,7 @@ bool checksum_equal(struct checksum a, struct checksum b)
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-int chunk_address_of(struct chunk_address *out, const void *bytes, size_t size)
+int sha256_of(struct sha256 *out, const void *bytes, size_t size)
 {
     if (EVP_Digest(bytes, size, out->bytes, NULL, EVP_sha256(), NULL))
         return CKPT_OK;

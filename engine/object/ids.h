@@ -35,12 +35,11 @@ struct checksum checksum_of(const void *bytes, size_t size);
 struct checksum checksum_chain(struct checksum so_far, struct checksum next);
 bool checksum_equal(struct checksum a, struct checksum b);
 
-/* The SHA-256 of a chunk's raw bytes. */
-struct chunk_address {
+struct sha256 {
     uint8_t bytes[32];
 };
 
-int chunk_address_of(struct chunk_address *out, const void *bytes, size_t size);
+int sha256_of(struct sha256 *out, const void *bytes, size_t size);
 
 /* The structs below have no padding, so their bytes serve as map keys. */
 struct pack_id {

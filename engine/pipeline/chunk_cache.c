@@ -1,4 +1,4 @@
-/* The chunk cache: a map by checksum, under one lock. */
+/* The chunk cache: two maps under one lock. */
 #include "engine/pipeline/chunk_cache.h"
 
 #include <stdio.h>
@@ -12,7 +12,8 @@ void chunk_cache_init(struct chunk_cache *cache)
 
 static void clear(struct chunk_cache *cache)
 {
-    map_free(&cache->chunks);
+    map_free(&cache->by_key);
+    map_free(&cache->by_checksum);
     VEC_FREE(&cache->all);
     cache->source_count = 0;
 }
@@ -28,6 +29,15 @@ void chunk_cache_free(struct chunk_cache *cache)
 {
     clear(cache);
     pthread_mutex_destroy(&cache->lock);
+}
+
+void chunk_cache_drop_sources(struct chunk_cache *cache)
+{
+    pthread_mutex_lock(&cache->lock);
+    cache->source_count = 0;
+    VEC_EACH (cached, &cache->all)
+        (*cached)->save = (struct uid){0};
+    pthread_mutex_unlock(&cache->lock);
 }
 
 void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
@@ -47,16 +57,21 @@ void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct u
     pthread_mutex_unlock(&cache->lock);
 }
 
-void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk)
+void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk,
+                           struct checksum key)
 {
+    if (chunk->raw_size < SMALLEST_REUSED_BYTES)
+        return;
+    struct checksum both[] = {key, chunk->check};
     pthread_mutex_lock(&cache->lock);
-    struct cached_chunk *cached = map_get(&cache->chunks, &chunk->check, sizeof chunk->check);
+    struct cached_chunk *cached = map_get(&cache->by_key, both, sizeof both);
     struct cached_chunk *entry =
-        cached ? cached : arena_alloc(&cache->chunks.arena, 1, sizeof *entry);
+        cached ? cached : arena_alloc(&cache->by_key.arena, 1, sizeof *entry);
     if (entry)
         *entry = (struct cached_chunk){*chunk, save};
-    if (entry && !cached && VEC_PUSH(&cache->all, entry) == CKPT_OK)
-        map_put(&cache->chunks, &chunk->check, sizeof chunk->check, entry);
+    if (entry && !cached && VEC_PUSH(&cache->all, entry) == CKPT_OK &&
+        map_put(&cache->by_key, both, sizeof both, entry) == CKPT_OK)
+        map_put(&cache->by_checksum, &chunk->check, sizeof chunk->check, entry);
     pthread_mutex_unlock(&cache->lock);
 }
 
@@ -80,12 +95,13 @@ int chunk_cache_copy_chunks(struct chunk_cache *cache, struct cached_chunk_list 
 }
 
 bool chunk_cache_find(struct chunk_cache *cache, const struct chunk *wanted,
-                      struct cached_chunk *cached)
+                      const struct checksum *key, struct cached_chunk *cached)
 {
     pthread_mutex_lock(&cache->lock);
     const struct cached_chunk *entry =
-        map_get(&cache->chunks, &wanted->check, sizeof wanted->check);
-    bool has = entry && entry->chunk.raw_size == wanted->raw_size;
+        key ? map_get(&cache->by_key, (struct checksum[]){*key, wanted->check}, 2 * sizeof *key)
+            : map_get(&cache->by_checksum, &wanted->check, sizeof wanted->check);
+    bool has = entry && chunk_compare(&entry->chunk, wanted) != CHUNKS_DIFFER;
     if (has)
         *cached = *entry;
     pthread_mutex_unlock(&cache->lock);

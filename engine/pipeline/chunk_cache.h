@@ -1,7 +1,9 @@
-/* The chunk cache: where the chunks that a job has itself written or loaded are stored, by
- * checksum. It holds none of their bytes. A chunk found here needs no SHA-256 and no copy, and is
- * read only when its turn comes to be read back (store/read_back.h). All functions are
- * thread-safe. */
+/* The chunk cache: where the chunks that a job has itself written or loaded are stored. It holds
+ * none of their bytes. A chunk that is found here under its key needs no copy, and is read only
+ * when its turn comes to be read back (store/read_back.h). All functions are thread-safe.
+ *
+ * A key says what makes an equal checksum enough: for a job the chunk's position in its tensor, and
+ * for a copy the chunk's id. */
 #ifndef ENGINE_PIPELINE_CHUNK_CACHE_H
 #define ENGINE_PIPELINE_CHUNK_CACHE_H
 
@@ -10,7 +12,8 @@
 #include "engine/manifest/manifest.h"
 
 enum {
-    MAX_CACHE_SOURCES = 8
+    MAX_CACHE_SOURCES = 8,
+    SMALLEST_REUSED_BYTES = 64 << 10
 };
 
 /* The manifest that a chunk was seen in. While that is live, so is the chunk. */
@@ -21,7 +24,7 @@ struct cache_source {
 
 struct cached_chunk {
     struct chunk chunk;
-    struct uid save; /* of its cache source */
+    struct uid save; /* of its cache source, or zero */
 };
 
 struct cached_chunk_list {
@@ -31,7 +34,7 @@ struct cached_chunk_list {
 struct chunk_cache {
     uint64_t turn; /* counts the owner's commits, and is its own */
     pthread_mutex_t lock;
-    struct map chunks;
+    struct map by_key, by_checksum;
     VEC(struct cached_chunk *) all;
     struct cache_source sources[MAX_CACHE_SOURCES];
     size_t source_count;
@@ -41,18 +44,22 @@ void chunk_cache_init(struct chunk_cache *cache);
 void chunk_cache_clear(struct chunk_cache *cache);
 void chunk_cache_free(struct chunk_cache *cache);
 
+/* Keeps only the chunks' ids, by which bytes that are written afresh can mend older checkpoints. */
+void chunk_cache_drop_sources(struct chunk_cache *cache);
+
 /* These only save work later, so they cannot fail. One source too many clears the cache first. */
 void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
                             struct uid save);
-void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk);
+void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk,
+                           struct checksum key);
 
 size_t chunk_cache_sources(struct chunk_cache *cache, struct cache_source out[MAX_CACHE_SOURCES]);
 
 /* Adds a copy of everything that it has. */
 int chunk_cache_copy_chunks(struct chunk_cache *cache, struct cached_chunk_list *out);
 
-/* Finds a chunk with the checksum and raw size of `wanted`. */
+/* Finds a chunk that may be the same as `wanted`, under that key unless it is NULL. */
 bool chunk_cache_find(struct chunk_cache *cache, const struct chunk *wanted,
-                      struct cached_chunk *cached);
+                      const struct checksum *key, struct cached_chunk *cached);
 
 #endif

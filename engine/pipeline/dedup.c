@@ -1,4 +1,4 @@
-/* Looking for a chunk in the chunk cache, in this save and in the catalog. One that the catalog
+/* Looking for a chunk in the chunk cache and in the catalog. One that the catalog
  * suggests is read and checked before it is reused. */
 #include "engine/pipeline/dedup.h"
 
@@ -19,8 +19,7 @@ static int check_cached_packs(struct dedup *dedup, struct cached_chunk_list *chu
 {
     TRY(chunk_cache_copy_chunks(dedup->cache, chunks));
     VEC_EACH (cached, chunks)
-        if (cached->chunk.raw_size >= SMALLEST_REUSED_BYTES &&
-            reuse_set_shows_live(dedup->reuse.reuse_set, cached->save))
+        if (reuse_set_shows_live(dedup->reuse.reuse_set, cached->save))
             TRY(VEC_PUSH(rows, &cached->chunk));
     return reuse_check_packs(&dedup->reuse, rows);
 }
@@ -51,14 +50,21 @@ bool dedup_can_recall(struct dedup *dedup)
            dedup->reuse.reuse_set->live_count > 0;
 }
 
-bool dedup_recall(struct dedup *dedup, struct chunk *chunk)
+static bool may_reuse_cached(struct dedup *dedup, const struct cached_chunk *cached)
+{
+    return dedup_can_recall(dedup) && reuse_set_shows_live(dedup->reuse.reuse_set, cached->save) &&
+           reuse_allows(&dedup->reuse, &cached->chunk);
+}
+
+bool dedup_recall(struct dedup *dedup, struct chunk *chunk, struct checksum key)
 {
     struct cached_chunk cached;
-    if (!dedup_can_recall(dedup) || !chunk_cache_find(dedup->cache, chunk, &cached) ||
-        !reuse_set_shows_live(dedup->reuse.reuse_set, cached.save) ||
-        !reuse_allows(&dedup->reuse, &cached.chunk))
+    if (!dedup->cache || !chunk_cache_find(dedup->cache, chunk, &key, &cached))
         return false;
-    *chunk = cached.chunk;
+    chunk->id = cached.chunk.id;
+    if (!may_reuse_cached(dedup, &cached))
+        return false;
+    chunk_point_to(chunk, &cached.chunk);
     return true;
 }
 
@@ -66,13 +72,15 @@ struct catalog_chunk chunk_for_catalog(const struct chunk *chunk)
 {
     struct catalog_chunk place = {
         .offset = chunk->offset, .stored_size = chunk->stored_size, .codec = (uint8_t)chunk->codec};
-    memcpy(place.address, &chunk->address, sizeof place.address);
+    memcpy(place.checksum, &chunk->check, sizeof place.checksum);
+    memcpy(place.id, &chunk->id, sizeof place.id);
     memcpy(place.pack, &chunk->pack.id, sizeof place.pack);
     return place;
 }
 
 bool chunk_place_at(struct chunk *chunk, const struct catalog_chunk *place)
 {
+    memcpy(&chunk->id, place->id, sizeof chunk->id);
     memcpy(&chunk->pack.id, place->pack, sizeof chunk->pack.id);
     chunk->offset = place->offset;
     chunk->stored_size = place->stored_size;
@@ -120,63 +128,96 @@ static int complete_if_live(struct dedup *dedup, struct pack_ref *pack, const ch
     return rc;
 }
 
-/* One damaged chunk would otherwise spread to every checkpoint that shares it. */
-static int check_candidate(bool *good, struct dedup *dedup, const struct chunk *candidate,
-                           const void *raw, struct scratch *scratch)
+struct search {
+    struct dedup *dedup;
+    struct chunk *chunk;
+    const void *raw;
+    struct scratch *scratch;
+    enum chunk_likeness found;
+};
+
+/* It is read, since one damaged chunk would otherwise spread to every checkpoint that shares it. */
+static int try_candidate(struct search *search, struct chunk candidate)
 {
-    struct reuse *reuse = &dedup->reuse;
-    TRY(reuse_check_pack(reuse, candidate->pack));
-    if (!reuse_allows(reuse, candidate))
+    struct reuse *reuse = &search->dedup->reuse;
+    struct chunk *chunk = search->chunk;
+    TRY(reuse_check_pack(reuse, candidate.pack));
+    if (!reuse_allows(reuse, &candidate))
         return CKPT_OK;
-    int rc = reader_fetch_one(reuse->log->storage, candidate, !raw, scratch, reuse->meter);
-    *good = rc == CKPT_OK && (!raw || memcmp(raw, scratch->decoded.data, candidate->raw_size) == 0);
-    if (rc == CKPT_ENOMEM || rc == CKPT_ECANCELED)
-        return rc;
-    if (rc != CKPT_ECORRUPT)
-        return CKPT_OK; /* whatever else went wrong, writing the chunk again is safe */
-    return reuse_note_damage(reuse, chunk_location(candidate));
+    if (!search->raw && !chunk_has_sha256(chunk) && !uid_equal(candidate.id, chunk->id)) {
+        search->found = CHUNKS_MAY_BE_SAME;
+        return CKPT_OK;
+    }
+    int rc =
+        reader_fetch_one(reuse->log->storage, &candidate, false, search->scratch, reuse->meter);
+    if (rc == CKPT_ECORRUPT)
+        return reuse_note_damage(reuse, chunk_location(&candidate));
+    if (rc != CKPT_OK) /* whatever else went wrong, writing the chunk again is safe */
+        return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED ? rc : CKPT_OK;
+    const uint8_t *bytes = search->scratch->decoded.data;
+    TRY(search->raw ? CKPT_OK : sha256_of(&candidate.sha256, bytes, candidate.raw_size));
+    if (search->raw ? memcmp(search->raw, bytes, candidate.raw_size) != 0
+                    : chunk_compare(&candidate, chunk) != CHUNKS_ARE_SAME)
+        return CKPT_OK;
+    chunk_point_to(chunk, &candidate);
+    search->found = CHUNKS_ARE_SAME;
+    return CKPT_OK;
 }
 
-static int find_in_store(bool *found, struct dedup *dedup, struct chunk *chunk, const void *raw,
-                         struct scratch *scratch)
+static int search_cache(struct search *search)
+{
+    struct dedup *dedup = search->dedup;
+    struct cached_chunk cached;
+    if (!dedup->cache || !chunk_cache_find(dedup->cache, search->chunk, NULL, &cached) ||
+        !may_reuse_cached(dedup, &cached))
+        return CKPT_OK;
+    if (dedup->cache_is_unread || chunk_compare(&cached.chunk, search->chunk) != CHUNKS_ARE_SAME)
+        return try_candidate(search, cached.chunk);
+    chunk_point_to(search->chunk, &cached.chunk);
+    search->found = CHUNKS_ARE_SAME;
+    return CKPT_OK;
+}
+
+static int search_catalog(struct search *search)
 {
     struct catalog_hit hits[4];
+    struct catalog_chunk wanted = chunk_for_catalog(search->chunk);
     size_t count; /* a lookup that fails costs only space */
-    catalog_find_chunk(&count, dedup->catalog, chunk->address.bytes, hits, COUNT_OF(hits));
-    for (size_t i = 0; i < count && !*found; i++) {
-        struct chunk candidate = *chunk;
+    catalog_find_chunk(&count, search->dedup->catalog, &wanted, hits, COUNT_OF(hits));
+    for (size_t i = 0; i < count && search->found != CHUNKS_ARE_SAME; i++) {
+        struct chunk candidate = *search->chunk;
         if (!chunk_place_at(&candidate, &hits[i].chunk))
             continue;
-        TRY(complete_if_live(dedup, &candidate.pack, hits[i].run));
-        if ((uint64_t)candidate.offset + candidate.stored_size > candidate.pack.size)
-            continue;
-        TRY(check_candidate(found, dedup, &candidate, raw, scratch));
-        if (*found)
-            *chunk = candidate;
+        TRY(complete_if_live(search->dedup, &candidate.pack, hits[i].run));
+        if ((uint64_t)candidate.offset + candidate.stored_size <= candidate.pack.size)
+            TRY(try_candidate(search, candidate));
     }
+    return CKPT_OK;
+}
+
+int dedup_find(enum chunk_likeness *found, struct dedup *dedup, const ckpt_entry *entry,
+               struct chunk *chunk, const void *raw, struct scratch *scratch)
+{
+    struct search search = {dedup, chunk, raw, scratch, CHUNKS_DIFFER};
+    *found = CHUNKS_DIFFER;
+    if (!dedup->reuse.reuse_set->may_reuse || !reuse_suits(entry, chunk))
+        return CKPT_OK;
+    TRY(search_cache(&search));
+    TRY(dedup->catalog && search.found != CHUNKS_ARE_SAME ? search_catalog(&search) : CKPT_OK);
+    *found = search.found;
     return CKPT_OK;
 }
 
 int dedup_find_twin(const struct chunk **twin, struct dedup *dedup, const struct chunk *chunk)
 {
+    struct {
+        struct checksum check;
+        struct uid id;
+    } key = {chunk->check, chunk_has_sha256(chunk) ? chunk_id_by_content(chunk) : chunk->id};
     pthread_mutex_lock(&dedup->lock);
-    const struct chunk *first = map_get(&dedup->first_rows, &chunk->address, sizeof chunk->address);
-    int rc = first ? CKPT_OK
-                   : map_put(&dedup->first_rows, &chunk->address, sizeof chunk->address, chunk);
+    const struct chunk *first = map_get(&dedup->first_rows, &key, sizeof key);
+    int rc = first ? CKPT_OK : map_put(&dedup->first_rows, &key, sizeof key, chunk);
     pthread_mutex_unlock(&dedup->lock);
     *twin = first == chunk ? NULL : first;
     return rc;
-}
-
-int dedup_find(const struct chunk **twin, struct dedup *dedup, const ckpt_entry *entry,
-               struct chunk *chunk, const void *raw, struct scratch *scratch)
-{
-    TRY(dedup_find_twin(twin, dedup, chunk));
-    if (*twin || !dedup->catalog || !dedup->reuse.reuse_set->may_reuse ||
-        !reuse_suits(entry, chunk))
-        return CKPT_OK;
-    bool found = false;
-    TRY(find_in_store(&found, dedup, chunk, raw, scratch));
-    *twin = found ? chunk : NULL;
-    return CKPT_OK;
 }

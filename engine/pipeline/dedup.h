@@ -1,5 +1,5 @@
 /* Deduplication: finding chunks that need not be written, because they are in the job's chunk
- * cache, earlier in this save, or in the store.
+ * cache or in the store.
  *
  * A stored chunk is reused only if its pack was live at the save's begin record, which pins it. The
  * catalog only suggests candidates; the log, the rule in reuse.h and the stored bytes decide. */
@@ -18,8 +18,10 @@ struct dedup {
     struct catalog *catalog;   /* or NULL; may be set until dedup_find is first called */
     atomic_bool ready;         /* `reuse` has its reuse set, and has checked the cache's packs */
 
+    bool cache_is_unread; /* this process has neither written nor read what the cache lists */
+
     pthread_mutex_t lock;
-    struct map first_rows; /* by address */
+    struct map first_rows; /* for dedup_find_twin */
     struct map packs;      /* whether each was live */
 };
 
@@ -31,20 +33,20 @@ void dedup_free(struct dedup *dedup);
 /* Whether dedup_recall could find anything yet. */
 bool dedup_can_recall(struct dedup *dedup);
 
-/* Given its checksum and size, completes a chunk from the cache. */
-bool dedup_recall(struct dedup *dedup, struct chunk *chunk);
+/* Given its checksum and size, completes a chunk from the one that the cache has under `key`. If
+ * that may not be reused, it takes only its id. */
+bool dedup_recall(struct dedup *dedup, struct chunk *chunk, struct checksum key);
 
-/* Given its address too, sets `*twin` to an earlier chunk of this save with that address, or
- * NULL. */
+/* For chunks that are stored already, and are to move. Sets `*twin` to an earlier one that is known
+ * to be the same, or NULL. */
 int dedup_find_twin(const struct chunk **twin, struct dedup *dedup, const struct chunk *chunk);
 
-/* The same, or failing that it completes the chunk from the store and sets `*twin` to the chunk
- * itself; NULL means that it must be written. `raw` may be NULL, and then a candidate is checked by
- * its SHA-256. */
-int dedup_find(const struct chunk **twin, struct dedup *dedup, const ckpt_entry *entry,
+/* Looks for the same bytes anywhere in the store, and points the chunk to them if they are found.
+ * Without `raw`, only a SHA-256 or an id can confirm a candidate, and the chunk gains the first. */
+int dedup_find(enum chunk_likeness *found, struct dedup *dedup, const ckpt_entry *entry,
                struct chunk *chunk, const void *raw, struct scratch *scratch);
 
-/* The catalog's form of a chunk, and back: `chunk` keeps its address, checksum and raw size. */
+/* The catalog's form of a chunk, and back: `chunk` keeps its hashes and raw size. */
 struct catalog_chunk chunk_for_catalog(const struct chunk *chunk);
 bool chunk_place_at(struct chunk *chunk, const struct catalog_chunk *place);
 

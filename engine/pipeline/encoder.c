@@ -36,6 +36,26 @@ static int pack_chunk(struct encoder *encoder, const struct planned_chunk *plann
                       reuse_suits(entry, planned->chunk) ? pack_class : PACK_CLASS_SINGLE_USE);
 }
 
+/* A SHA-256 costs more than all the rest, so what training changes at each step does without. For
+ * small or frozen chunks it is cheap, and lets a repair use equal bytes from any source. */
+static bool needs_sha256(const struct encoder *encoder, const struct planned_chunk *planned)
+{
+    return encoder->crosses_trust || (planned->from->flags & CKPT_PIECE_FROZEN) ||
+           !reuse_suits(&planned->from->entry, planned->chunk);
+}
+
+static int store_once(struct encoder *encoder, struct planned_chunk *planned, const uint8_t *raw,
+                      struct scratch *scratch)
+{
+    TRY(twins_find(&encoder->twins, planned, raw, scratch));
+    if (planned->twin)
+        return CKPT_OK;
+    enum chunk_likeness found;
+    TRY(dedup_find(&found, encoder->dedup, &planned->from->entry, planned->chunk, raw, scratch));
+    planned->twin = found == CHUNKS_ARE_SAME ? planned->chunk : NULL;
+    return planned->twin ? CKPT_OK : pack_chunk(encoder, planned, raw, scratch);
+}
+
 static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
                         struct scratch *scratch)
 {
@@ -47,13 +67,14 @@ static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
     if (!planned->hashed)
         chunk->check = checksum_of(raw, chunk->raw_size);
     const ckpt_entry *entry = &planned->from->entry;
-    planned->placed =
-        planned->own && reuse_suits(entry, chunk) && dedup_recall(encoder->dedup, chunk);
+    planned->placed = planned->own && reuse_suits(entry, chunk) &&
+                      dedup_recall(encoder->dedup, chunk, planned_position(planned));
     if (planned->placed || !planned->own)
         return CKPT_OK;
-    TRY(chunk_address_of(&chunk->address, raw, chunk->raw_size));
-    TRY(dedup_find(&planned->twin, encoder->dedup, entry, chunk, raw, scratch));
-    return planned->twin ? CKPT_OK : pack_chunk(encoder, planned, raw, scratch);
+    TRY(needs_sha256(encoder, planned) ? chunk_add_sha256(chunk, raw) : CKPT_OK);
+    int rc = store_once(encoder, planned, raw, scratch);
+    twins_settle(&encoder->twins, planned);
+    return rc;
 }
 
 static int encode_batch(void *arg, unsigned worker, size_t index)
@@ -176,8 +197,11 @@ int encoder_run(struct encoder *encoder)
 {
     struct chunk_list reused = {0};
     struct guarded_encoder guarded = {.encoder = encoder};
+    twins_init(&encoder->twins, encoder->dedup->reuse.log->storage, encoder->packer,
+               encoder->meter);
     int rc = parallel_for(encoder->plan->batches.count, encoder->workspace->threads, encode_or_stop,
                           &guarded);
+    twins_free(&encoder->twins);
     if (rc == CKPT_OK)
         rc = leave_refused_packs(encoder, &reused);
     rc = packer_finish(encoder->packer, rc);

@@ -2,8 +2,8 @@
 #ifndef ENGINE_PIPELINE_ENCODER_H
 #define ENGINE_PIPELINE_ENCODER_H
 
-#include "engine/pipeline/packer.h"
 #include "engine/pipeline/stage.h"
+#include "engine/pipeline/twins.h"
 
 struct encoder {
     struct plan *plan;
@@ -13,7 +13,10 @@ struct encoder {
     struct workspace *workspace;
     struct meter *meter;
     bool compress;
+    bool crosses_trust; /* the bytes come from elsewhere, or go to a remote store */
     const char *run;
+
+    struct twins twins; /* encoder_run's own */
 };
 
 /* Deals with every chunk of the plan, on the workspace's threads, and finishes the packer.

@@ -169,6 +169,16 @@ static int make_room(struct packer *packer, struct pack **pack, size_t size)
     }
 }
 
+/* No other chunk was first stored where this one is. */
+static struct uid new_id(const struct chunk *chunk)
+{
+    struct location location = chunk_location(chunk);
+    struct checksum sum = checksum_of(&location, sizeof location);
+    struct uid id;
+    memcpy(&id, &sum, sizeof id);
+    return chunk_has_sha256(chunk) ? chunk_id_by_content(chunk) : id;
+}
+
 int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
                enum pack_class pack_class)
 {
@@ -186,6 +196,7 @@ int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded 
     chunk->offset = (uint32_t)open->used;
     chunk->stored_size = (uint32_t)encoded->size;
     chunk->codec = encoded->codec;
+    chunk->id = uid_is_set(chunk->id) ? chunk->id : new_id(chunk);
     open->used += encoded->size;
     open->copying++;
     pthread_mutex_unlock(&packer->writers.lock);
@@ -207,6 +218,19 @@ int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct c
     struct encoded encoded = {
         (enum codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
     return packer_add(packer, chunk, &encoded, pack_class);
+}
+
+bool packer_recall(struct packer *packer, const struct chunk *chunk, uint8_t *stored)
+{
+    pthread_mutex_lock(&packer->writers.lock);
+    const struct pack *holder = NULL;
+    for (const struct pack *pack = packer->packs; pack < packer->packs + MAX_PACK_BUFFERS; pack++)
+        if (pack->phase != PACK_FREE && pack_id_compare(&pack->id, &chunk->pack.id) == 0)
+            holder = pack;
+    if (holder)
+        memcpy(stored, holder->memory->data + chunk->offset, chunk->stored_size);
+    pthread_mutex_unlock(&packer->writers.lock);
+    return holder != NULL;
 }
 
 int packer_finish(struct packer *packer, int status)

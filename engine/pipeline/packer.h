@@ -25,14 +25,18 @@ enum pack_class {
 };
 
 /* Thread-safe. Sets the chunk's codec and location, of which the pack's size follows by
- * packer_finish. The chunk's address, checksum and raw size are set already, and it must stay where
- * it is. */
+ * packer_finish. The chunk's hashes and raw size are set already, and it must stay where it
+ * is. It gets an id if it has none. */
 int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
                enum pack_class pack_class);
 
 /* The same, for the stored bytes of a chunk that `source` describes. */
 int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,
                       const uint8_t *stored, enum pack_class pack_class);
+
+/* Copies the stored bytes of a chunk, unless it is of another packer or its pack has been written.
+ */
+bool packer_recall(struct packer *packer, const struct chunk *chunk, uint8_t *stored);
 
 /* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
  * packer, and returns the first failure. */

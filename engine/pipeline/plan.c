@@ -236,9 +236,11 @@ static uint64_t balance_of(const struct source *source, const struct replica *re
 
 int plan_list(struct part *part, struct plan *plan)
 {
-    VEC_EACH (planned, &plan->chunks)
-        if (planned->twin)
-            *planned->chunk = *planned->twin;
+    /* The first of some new twins may have left an old pack, and so have a twin of its own. */
+    for (int pass = 0; pass < 2; pass++)
+        VEC_EACH (planned, &plan->chunks)
+            if (planned->twin)
+                chunk_point_to(planned->chunk, planned->twin);
     part->pieces = arena_alloc(&plan->arena, plan->sources.count, sizeof *part->pieces);
     part->replicas = arena_alloc(&plan->arena, plan->sources.count, sizeof *part->replicas);
     if (!part->pieces || !part->replicas)

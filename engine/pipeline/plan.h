@@ -36,13 +36,19 @@ struct planned_chunk {
     struct chunk *chunk;
     bool own;           /* otherwise it is only hashed, to compare with the rank that writes it */
     bool hashed;        /* `chunk` has its checksum */
-    bool placed;        /* and its address and location, from the chunk cache */
+    bool placed;        /* and its location, from the chunk cache */
+    bool is_settled;    /* see twins.h */
     uint32_t staged_at; /* within its batch's room in the ring, or in the window */
     const uint8_t *staged; /* its bytes, once captured */
-    /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the catalog knew
-     * a stored copy. */
+    /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the store had
+     * the same bytes. */
     const struct chunk *twin;
 };
+
+static inline struct checksum planned_position(const struct planned_chunk *planned)
+{
+    return chunk_position(&planned->from->entry, &planned->from->region, planned->local);
+}
 
 /* The unit of work for a thread: chunks that follow each other, up to BATCH_BYTES. */
 struct batch {

@@ -78,10 +78,10 @@ static int unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t 
         return fail(CKPT_ECORRUPT, "the pack is cut short");
     TRY(decode(raw, chunk, stored, scratch));
     bool good = checksum_equal(checksum_of(*raw, chunk->raw_size), chunk->check);
-    if (good && check_sha256) {
-        struct chunk_address address;
-        TRY(chunk_address_of(&address, *raw, chunk->raw_size));
-        good = memcmp(&address, &chunk->address, sizeof address) == 0;
+    if (good && check_sha256 && chunk_has_sha256(chunk)) {
+        struct sha256 found;
+        TRY(sha256_of(&found, *raw, chunk->raw_size));
+        good = memcmp(&found, &chunk->sha256, sizeof found) == 0;
     }
     if (!good)
         return fail(CKPT_ECORRUPT, "the chunk at byte %" PRIu32 " does not match its checksum",
@@ -161,7 +161,7 @@ static bool same_chunk(const struct chunk *a, const struct chunk *b)
     return a->offset == b->offset && a->raw_size == b->raw_size &&
            a->stored_size == b->stored_size && a->codec == b->codec &&
            checksum_equal(a->check, b->check) &&
-           memcmp(&a->address, &b->address, sizeof a->address) == 0;
+           memcmp(&a->sha256, &b->sha256, sizeof a->sha256) == 0;
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)

@@ -24,7 +24,7 @@ struct read_request {
     struct storage *storage;
     struct meter *meter;
     unsigned threads;
-    bool check_sha256; /* check the SHA-256 as well as the checksum */
+    bool check_sha256; /* as well as the checksum, where a row has one */
 
     /* Takes a good chunk in both forms; NULL if checking was all. */
     int (*take)(void *arg, const struct fetch *fetch, const uint8_t *stored, const uint8_t *raw);

@@ -204,8 +204,7 @@ int reuse_list_due(struct cached_chunk_list *due, struct chunk_cache *cache)
     TRY(chunk_cache_copy_chunks(cache, due));
     size_t kept = 0;
     VEC_EACH (cached, due)
-        if (cached->chunk.raw_size >= SMALLEST_REUSED_BYTES &&
-            !uid_equal(cached->chunk.pack.id.save, cached->save) &&
+        if (!uid_equal(cached->chunk.pack.id.save, cached->save) &&
             is_due(&cached->chunk, cache->turn))
             due->items[kept++] = *cached;
     due->count = kept;

@@ -12,7 +12,7 @@
 #include "engine/pipeline/meter.h"
 
 enum {
-    SMALLEST_REUSED_BYTES = 64 << 10,
+
     READ_BACK_TURNS = 31 /* with the save that first reuses a chunk, that makes 32 */
 };
 

@@ -166,7 +166,7 @@ static int capture_chunk(struct stage *stage, size_t index, struct planned_chunk
         planned->hashed = true;
         if (!planned->own)
             return CKPT_OK;
-        planned->placed = dedup_recall(dedup, planned->chunk);
+        planned->placed = dedup_recall(dedup, planned->chunk, planned_position(planned));
         note_hashed(change_run, size, !planned->placed);
         if (planned->placed)
             return CKPT_OK;

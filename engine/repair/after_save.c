@@ -11,7 +11,7 @@ struct save_repair {
     const cancel_flag *cancel;
     struct map locations, packs; /* the damage that is new, and the packs that it is in */
     ckpt_list *users;            /* of those packs */
-    struct map good;             /* the addresses of the save's chunks */
+    struct map good;             /* the save's chunks, by checksum and by id */
     bool can_help;
 };
 
@@ -56,9 +56,10 @@ static int note_good(void *arg, const struct stored_piece *piece, struct chunk *
 {
     (void)piece;
     struct save_repair *repair = arg;
-    return is_damaged(repair, chunk)
-               ? CKPT_OK
-               : map_mark(&repair->good, &chunk->address, sizeof chunk->address);
+    if (is_damaged(repair, chunk))
+        return CKPT_OK;
+    TRY(map_mark(&repair->good, &chunk->check, sizeof chunk->check));
+    return map_mark(&repair->good, &chunk->id, sizeof chunk->id);
 }
 
 static int note_if_replaceable(void *arg, const struct stored_piece *piece, struct chunk *chunk)
@@ -66,7 +67,9 @@ static int note_if_replaceable(void *arg, const struct stored_piece *piece, stru
     (void)piece;
     struct save_repair *repair = arg;
     repair->can_help |=
-        is_damaged(repair, chunk) && map_get(&repair->good, &chunk->address, sizeof chunk->address);
+        is_damaged(repair, chunk) &&
+        (chunk_has_sha256(chunk) ? map_get(&repair->good, &chunk->check, sizeof chunk->check)
+                                 : map_get(&repair->good, &chunk->id, sizeof chunk->id));
     return CKPT_OK;
 }
 

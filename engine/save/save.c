@@ -146,8 +146,8 @@ static int name_save(ckpt_save *save)
         struct uid token;
         uint64_t count;
     } seed = {run->token, run->saves++};
-    struct chunk_address digest;
-    TRY(chunk_address_of(&digest, &seed, sizeof seed));
+    struct sha256 digest;
+    TRY(sha256_of(&digest, &seed, sizeof seed));
     request->save = run->token;
     memcpy(&request->save, &digest,
            group_lacks_collectives(&run->group) ? JOB_MARK_AT : sizeof request->save);

@@ -50,6 +50,8 @@ static int write_packs(ckpt_save *save)
         .workspace = &run->workspace,
         .meter = save->transaction.meter,
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
+        .crosses_trust =
+            !run_is_job(run) || !(storage_traits(store->storage)->caps & CKPT_CAP_FILESYSTEM),
         .run = save->transaction.request.description.run,
     };
     struct pack_id first = {save->transaction.request.save, run->part_number, 0};
@@ -57,7 +59,7 @@ static int write_packs(ckpt_save *save)
                    store->options.min_free_bytes, encoder.meter));
     struct failure result = {0};
     if (failure_keep(&result, encoder_run(&encoder)) == CKPT_ECORRUPT)
-        chunk_cache_clear(&run->cache); /* so that the next save copies and compares everything */
+        chunk_cache_drop_sources(&run->cache); /* so the next save copies and compares everything */
     const struct reuse *reuse = &save->dedup.reuse;
     damage_forbid_reuse(store, first.save, reuse->found_damaged.items, reuse->found_damaged.count);
     return failure_raise(&result);
@@ -85,7 +87,7 @@ static int write_share(ckpt_save *save, struct buffer *object)
     TRY(plan_list(&own, &save->plan));
     TRY(transaction_put_part(&save->transaction, &own, object));
     if (is_last_use) {
-        map_free(&save->dedup.first_rows);
+
         VEC_FREE(&save->plan.sources);
         VEC_FREE(&save->plan.chunks);
     }
@@ -296,7 +298,8 @@ static void remember_chunks(const ckpt_save *save)
     chunk_cache_add_source(&run->cache, run->name, summary->id, request->save);
     VEC_EACH (planned, &save->plan.chunks)
         if (planned->own)
-            chunk_cache_add_chunk(&run->cache, request->save, planned->chunk);
+            chunk_cache_add_chunk(&run->cache, request->save, planned->chunk,
+                                  planned_position(planned));
     read_back_start(&run->read_back, run->store, &run->cache);
 }
 

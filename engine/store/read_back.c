@@ -53,7 +53,7 @@ void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cac
     if (read_back)
         read_back->references = 1;
     if (!read_back || start(read_back, store, cache) != CKPT_OK)
-        chunk_cache_clear(cache);
+        chunk_cache_drop_sources(cache);
     *out = read_back && read_back->op ? read_back : NULL;
     if (read_back && !*out)
         release(read_back);
@@ -69,7 +69,7 @@ int read_back_finish(struct read_back **read_back, struct reuse *reuse,
     int rc = CKPT_OK;
     /* Once its checkpoint has been removed, what the read-back did not find may rightly be gone. */
     if (op_result(last->op) != CKPT_OK)
-        chunk_cache_clear(cache);
+        chunk_cache_drop_sources(cache);
     else if (reuse_set_shows_live(reuse_set, last->due.items->save))
         rc = reuse_distrust(reuse, &last->damaged);
     read_back_cancel(read_back);

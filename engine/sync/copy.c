@@ -9,6 +9,7 @@
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/store/lookup.h"
+#include "engine/sync/chunk_moves.h"
 #include "engine/sync/find_chunk.h"
 
 #include <string.h>
@@ -17,16 +18,6 @@ enum {
     FIRST_STAGE_BYTES = 512 << 20,
     SHORT_STAGE_MS =
         30 * 1000 /* each stage drains the pipeline, so they grow until they take this long */
-};
-
-/* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
-struct chunk_move {
-    struct chunk *chunk;
-    struct chunk source;
-    const struct chunk *twin;
-    const struct stored_piece *piece;
-    bool settled, deferred;
-    bool is_steady; /* it is frozen, or was in an older checkpoint too */
 };
 
 struct copy {
@@ -40,7 +31,7 @@ struct copy {
     bool *own_parts;              /* with `turn` */
     struct dedup dedup;
     struct packer *packer;
-    VEC(struct chunk_move) moves;
+    struct chunk_moves moves;
     struct chunk_list reused;
     struct fetch_list wanted;
     bool unfinished;      /* some chunks were put off to the next stage */
@@ -136,11 +127,17 @@ static int add_move(void *arg, const struct stored_piece *piece, struct chunk *c
                                                                         copy->manifest.root.save)});
 }
 
+static struct checksum cache_key(const struct chunk *chunk)
+{
+    return checksum_of(&chunk->id, sizeof chunk->id);
+}
+
 static int cache_previous_chunk(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     (void)piece;
     struct copy *copy = arg;
-    chunk_cache_add_chunk(&copy->copier->cache, copy->turn->previous->save, chunk);
+    chunk_cache_add_chunk(&copy->copier->cache, copy->turn->previous->save, chunk,
+                          cache_key(chunk));
     return CKPT_OK;
 }
 
@@ -156,6 +153,7 @@ static void recall_previous(struct copy *copy)
                            previous->description.summary.id, previous->save);
     reuse_set->live[0] = previous->save;
     reuse_set->live_count = 1;
+    copy->dedup.cache_is_unread = true;
     struct manifest_reader manifest;
     if (manifest_reader_open(&manifest, copier->to->storage, previous->save, &previous->root,
                              cancel) == CKPT_OK &&
@@ -166,14 +164,47 @@ static void recall_previous(struct copy *copy)
 }
 
 /* What this process has not itself written is read before it is relied on. */
-static bool recalls(struct copy *copy, struct chunk *chunk, struct scratch *scratch)
+static bool recalls(struct copy *copy, struct chunk_move *move, struct scratch *scratch)
 {
-    struct chunk_address address = chunk->address;
-    return dedup_recall(&copy->dedup, chunk) &&
-           memcmp(&chunk->address, &address, sizeof address) == 0 &&
-           (!copy->turn || !copy->turn->previous ||
-            reader_fetch_one(copy->copier->to->storage, chunk, true, scratch,
-                             copy->transaction->meter) == CKPT_OK);
+    struct chunk chunk = *move->chunk;
+    if (!reuse_suits(&move->piece->entry, &chunk) ||
+        !dedup_recall(&copy->dedup, &chunk, cache_key(&chunk)) ||
+        (copy->dedup.cache_is_unread &&
+         reader_fetch_one(copy->copier->to->storage, &chunk, true, scratch,
+                          copy->transaction->meter) != CKPT_OK))
+        return false;
+    *move->chunk = chunk;
+    return true;
+}
+
+/* Equal bytes that were stored under another id can be told only by a SHA-256. If the source is
+ * damaged, that shows again when the chunk is sent. */
+static int hash_source(struct copy *copy, struct chunk_move *move, struct scratch *scratch)
+{
+    if (chunk_has_sha256(move->chunk))
+        return CKPT_OK;
+    int rc = reader_fetch_one(copy->holder->storage, &move->source, false, scratch,
+                              copy->transaction->meter);
+    if (rc == CKPT_OK)
+        return chunk_add_sha256(move->chunk, scratch->decoded.data);
+    return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+}
+
+static int find_twin_or_stored(struct copy *copy, struct chunk_move *move, struct scratch *scratch)
+{
+    TRY(move->may_have_twin ? hash_source(copy, move, scratch) : CKPT_OK);
+    TRY(dedup_find_twin(&move->twin, &copy->dedup, move->chunk));
+    if (move->twin)
+        return CKPT_OK;
+    const ckpt_entry *entry = &move->piece->entry;
+    enum chunk_likeness found;
+    TRY(dedup_find(&found, &copy->dedup, entry, move->chunk, NULL, scratch));
+    if (found == CHUNKS_MAY_BE_SAME) {
+        TRY(hash_source(copy, move, scratch));
+        TRY(dedup_find(&found, &copy->dedup, entry, move->chunk, NULL, scratch));
+    }
+    move->twin = found == CHUNKS_ARE_SAME ? move->chunk : NULL;
+    return CKPT_OK;
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
@@ -184,17 +215,13 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     TRY(cancel_check(&meter->cancel));
     /* A repair keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
-    const ckpt_entry *entry = &move->piece->entry;
-    move->settled =
-        copy->holder == copy->copier->to && !reuse_is_forbidden(&copy->dedup.reuse, move->chunk);
-    struct chunk chunk = *move->chunk;
     struct scratch *scratch = &copy->copier->workspace.scratches[worker];
-    if (!move->settled && reuse_suits(entry, &chunk) && recalls(copy, &chunk, scratch)) {
-        *move->chunk = chunk;
-        move->settled = true;
-    }
+    move->settled = move->shares_source ||
+                    (copy->holder == copy->copier->to &&
+                     !reuse_is_forbidden(&copy->dedup.reuse, move->chunk)) ||
+                    recalls(copy, move, scratch);
     if (!move->settled)
-        TRY(dedup_find(&move->twin, &copy->dedup, entry, move->chunk, NULL, scratch));
+        TRY(find_twin_or_stored(copy, move, scratch));
     move->settled |= move->twin != NULL;
     meter->done_bytes += move->settled ? move->chunk->raw_size : 0;
     meter->reused_bytes += move->settled ? move->chunk->raw_size : 0;
@@ -202,8 +229,9 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
 }
 
 static int pack_stored(struct copy *copy, struct chunk_move *move, const struct chunk *stored_chunk,
-                       const uint8_t *stored)
+                       const uint8_t *stored, const uint8_t *raw)
 {
+    TRY(chunk_add_sha256(move->chunk, raw));
     copy->transaction->meter->done_bytes += stored_chunk->raw_size;
     enum pack_class pack_class = move->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
     return packer_add_stored(
@@ -214,8 +242,7 @@ static int pack_stored(struct copy *copy, struct chunk_move *move, const struct 
 static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *stored,
                       const uint8_t *raw)
 {
-    (void)raw;
-    return pack_stored(arg, fetch->context, fetch->chunk, stored);
+    return pack_stored(arg, fetch->context, fetch->chunk, stored, raw);
 }
 
 static int note_lost(void *arg, const struct fetch *fetch, struct location location)
@@ -241,7 +268,9 @@ static int pack_other_copy(struct copy *copy, struct chunk_move *move)
         int rc =
             find_chunk(&chunk, stores[i], copier->indexes[i], scratch, copy->transaction->meter);
         if (rc != CKPT_ECORRUPT)
-            return rc == CKPT_OK ? pack_stored(copy, move, &chunk, scratch->stored.data) : rc;
+            return rc == CKPT_OK ? pack_stored(copy, move, &chunk, scratch->stored.data,
+                                               scratch->decoded.data)
+                                 : rc;
     }
     struct location location = chunk_location(&move->source);
     error_prefix("%s: %s", entry_label(&move->piece->entry).text, key_of_pack(location.pack).text);
@@ -311,6 +340,7 @@ static int move_chunks(struct copy *copy)
     unsigned workers = (unsigned)min_u64(
         copier->workspace.threads + storage_traits(copier->to->storage)->concurrency,
         copier->to->options.staging_bytes ? copier->workspace.threads : MAX_THREADS);
+    TRY(chunk_moves_pair(&copy->moves));
     TRY(parallel_for(copy->moves.count, workers, settle_if_stored, copy));
     if (copier->from != copier->to)
         TRY(leave_sparse_packs(copy));
@@ -345,12 +375,6 @@ static int commit_parts(struct transaction *transaction, struct part *const *par
     return rc;
 }
 
-/* Whether the row has a place of its own in the destination. */
-static bool has_arrived(const struct chunk_move *move)
-{
-    return !move->deferred && (!move->twin || move->twin == move->chunk);
-}
-
 static int commit_stage(struct copy *copy)
 {
     struct save_request *request = &copy->transaction->request;
@@ -361,7 +385,7 @@ static int commit_stage(struct copy *copy)
     if (!sent.chunks)
         return CKPT_ENOMEM;
     VEC_EACH (move, &copy->moves) {
-        if (has_arrived(move)) {
+        if (chunk_move_has_arrived(move)) {
             sent.chunks[sent.chunk_count++] = *move->chunk;
             size += move->chunk->raw_size;
         }
@@ -384,9 +408,7 @@ static int commit_stage(struct copy *copy)
 
 static int finish_parts(struct copy *copy)
 {
-    VEC_EACH (move, &copy->moves)
-        if (!has_arrived(move))
-            *move->chunk = *move->twin;
+    chunk_moves_follow_twins(&copy->moves);
     for (size_t rank = 0; copy->turn && rank < copy->manifest.root.part_count; rank++)
         if (copy->own_parts[rank])
             TRY(transaction_offer_part(copy->transaction, copy->manifest.parts[rank]));
@@ -438,8 +460,9 @@ static int write_copy(struct copy *copy)
     chunk_cache_add_source(&copier->cache, request->description.run,
                            request->description.summary.id, request->save);
     VEC_EACH (move, &copy->moves)
-        if (has_arrived(move))
-            chunk_cache_add_chunk(&copier->cache, request->save, move->chunk);
+        if (chunk_move_has_arrived(move))
+            chunk_cache_add_chunk(&copier->cache, request->save, move->chunk,
+                                  cache_key(move->chunk));
     if (copier->reads_back)
         read_back_start(&copier->read_back, copier->to, &copier->cache);
     return CKPT_OK;

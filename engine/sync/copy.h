@@ -1,7 +1,7 @@
 /* Writing a stored checkpoint anew under its own id: into another store, or to repair it in place.
  *
- * Chunks that the destination has are reused. The rest travel in their stored form, each checked
- * against its SHA-256, through the same packer and transaction as a save.
+ * Chunks that the destination has are reused. The rest travel in their stored form, through the
+ * same packer and transaction as a save. Each is checked against its SHA-256, or is given one.
  *
  * A large checkpoint goes in stages. Each commits the chunks so far as a hidden attachment, so a
  * copy that is interrupted and started again finds them stored. The last stage replaces that with

@@ -16,8 +16,9 @@ static int await_lookup(size_t *count, struct catalog_hit *hits, const struct ch
                         struct catalog *catalog)
 {
     int64_t due = clock_steady_ms() + LOOKUP_PATIENCE_MS, delay_ms = 1;
+    struct catalog_chunk wanted = chunk_for_catalog(chunk);
     for (;;) {
-        int rc = catalog_find_chunk(count, catalog, chunk->address.bytes, hits, MOST_COPIES);
+        int rc = catalog_find_chunk(count, catalog, &wanted, hits, MOST_COPIES);
         if (rc != CKPT_ECONFLICT || clock_steady_ms() >= due)
             return rc;
         TRY(backoff_sleep(&delay_ms, 64, NULL));
@@ -51,7 +52,8 @@ int find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
                            "cannot look for another copy of a chunk");
     for (size_t i = 0; i < count; i++) {
         struct chunk candidate = *chunk;
-        if (!chunk_place_at(&candidate, &hits[i].chunk))
+        if (!chunk_place_at(&candidate, &hits[i].chunk) ||
+            !(chunk_has_sha256(chunk) || uid_equal(candidate.id, chunk->id)))
             continue;
         int rc = reader_fetch_one(store->storage, &candidate, true, scratch, meter);
         if (rc == CKPT_OK)

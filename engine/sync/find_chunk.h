@@ -5,10 +5,9 @@
 #include "engine/pipeline/workspace.h"
 #include "engine/store/store.h"
 
-/* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
- * `scratch` as reader_fetch_one does. `chunk` is then that copy's. Gives CKPT_ECORRUPT if there is
- * none.
- */
+/* Finds a good copy of a chunk anywhere in a store, by its SHA-256 or if it has none by its id, and
+ * leaves it in `scratch` as reader_fetch_one does. `chunk` is then that copy's. Gives CKPT_ECORRUPT
+ * if there is none. */
 int find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
                struct scratch *scratch, struct meter *meter);
 

@@ -189,13 +189,13 @@ Test(catalog_apply, copies_of_a_chunk_come_newest_first_whatever_order_they_were
     struct catalog_chunk wanted = made_up_chunk(0xfffffff0, 2);
     struct catalog_hit hits[3], only;
     size_t count;
-    expect_ok(catalog_find_chunk(&count, db, wanted.address, hits, 3));
+    expect_ok(catalog_find_chunk(&count, db, &wanted, hits, 3));
     cr_assert_eq(count, 2);
     cr_assert_str_eq(hits[0].run, "later");
     cr_assert_str_eq(hits[1].run, "earlier");
-    expect_ok(catalog_find_chunk(&count, db, wanted.address, &only, 1));
+    expect_ok(catalog_find_chunk(&count, db, &wanted, &only, 1));
     cr_assert_eq(count, 1);
-    cr_assert_arr_eq(only.chunk.address, wanted.address, sizeof wanted.address);
+    cr_assert_arr_eq(only.chunk.checksum, wanted.checksum, sizeof wanted.checksum);
     cr_assert_arr_eq(only.chunk.pack, wanted.pack, sizeof wanted.pack);
     cr_assert(only.chunk.offset == 0xfffffff0 && only.chunk.stored_size == 100);
     cr_assert_eq(only.chunk.codec, 2);

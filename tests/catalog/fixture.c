@@ -39,7 +39,7 @@ struct catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack)
 {
     struct catalog_chunk chunk = {.pack[23] = pack, .offset = seed, .stored_size = 100, .codec = 2};
     uint32_t scattered = seed * 2654435761U;
-    memcpy(chunk.address, &scattered, sizeof scattered);
+    memcpy(chunk.checksum, &scattered, sizeof scattered);
     return chunk;
 }
 
@@ -48,7 +48,7 @@ size_t copies_of(struct catalog *catalog, uint32_t seed)
     struct catalog_hit hits[4];
     struct catalog_chunk chunk = made_up_chunk(seed, 0);
     size_t count;
-    catalog_find_chunk(&count, catalog, chunk.address, hits, COUNT_OF(hits));
+    catalog_find_chunk(&count, catalog, &chunk, hits, COUNT_OF(hits));
     return count;
 }
 

@@ -148,8 +148,8 @@ Test(catalog_rot, lookups_leave_a_damaged_file_unread_until_somebody_repairs_it)
     struct catalog_chunk chunk = made_up_chunk(1, 0);
     struct catalog_hit hit;
     size_t count;
-    expect_error(catalog_find_chunk(&count, db, chunk.address, &hit, 1), CKPT_ECORRUPT, "page 1");
-    expect_error(catalog_find_chunk(&count, db, chunk.address, &hit, 1), CKPT_ECORRUPT, "still");
+    expect_error(catalog_find_chunk(&count, db, &chunk, &hit, 1), CKPT_ECORRUPT, "page 1");
+    expect_error(catalog_find_chunk(&count, db, &chunk, &hit, 1), CKPT_ECORRUPT, "still");
     struct catalog *other = open_catalog(path);
     commit_step(other, 1);
     catalog_free(other);

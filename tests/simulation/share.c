@@ -9,6 +9,7 @@ static const int64_t reusable = SMALLEST_REUSED_BYTES / sizeof(uint32_t);
 static struct {
     int64_t weights, frozen, optimizer; /* in elements */
     unsigned lacks_optimizer;           /* one save in this many, or with 0 none */
+    uint32_t hint;                      /* CKPT_PIECE_FROZEN, which gives a chunk a SHA-256, or 0 */
 } shape;
 
 void share_choose_sizes(void)
@@ -18,6 +19,7 @@ void share_choose_sizes(void)
     shape.frozen = reusable + (one_in(48) ? CHUNK_BYTES / sizeof(uint32_t) : 0);
     shape.optimizer = reusable;
     shape.lacks_optimizer = odds[random_below(COUNT_OF(odds))];
+    shape.hint = one_in(2) ? CKPT_PIECE_FROZEN : 0;
 }
 
 struct variants any_variants(void)
@@ -47,7 +49,7 @@ static ckpt_piece piece_of(unsigned which, uint32_t rank, uint32_t world_size)
                             .kind = CKPT_BLOB,
                             .rank = rank,
                             .size = 16};
-    ckpt_piece made = {.flags = CKPT_PIECE_FROZEN, .dtype = CKPT_F32, .ndim = 1};
+    ckpt_piece made = {.flags = shape.hint, .dtype = CKPT_F32, .ndim = 1};
     made.name = which == WEIGHTS ? "weights" : which == FROZEN ? "frozen" : "optimizer";
     made.shape = which == WEIGHTS  ? &shape.weights
                  : which == FROZEN ? &shape.frozen

@@ -262,7 +262,8 @@ static int simulated_open(void **self, ckpt_backend_traits *traits, const char *
         if (strcmp(address, store_addresses[site]) == 0)
             *self = &sites[site];
     }
-    traits->caps = CKPT_CAP_WRITE;
+    bool is_remote = *self == &sites[ARCHIVE] || *self == &sites[MIRROR];
+    traits->caps = CKPT_CAP_WRITE | (is_remote ? 0 : CKPT_CAP_FILESYSTEM);
     traits->concurrency = 1 + (uint32_t)random_below(2);
     traits->retry_ms = one_in(2) ? 0 : 1 + (int64_t)random_below(100);
     return ckpt_call_check(call);

@@ -369,7 +369,7 @@ def read_chunk(store, pack, row):
     assert len(data) == size
     index = open_envelope(data[-4 - int.from_bytes(data[-4:], "little") : -4], b"I")
     assert (index.id(), *index.fixed("II")) == pack[:3]
-    assert row in [index.row() for _ in range(*index.fixed("I"))]
+    assert row[1:] in [index.row()[1:] for _ in range(*index.fixed("I"))]
     index.end()
 
     sha256, checksum, raw_size, offset, stored_size, codec = row
@@ -378,8 +378,16 @@ def read_chunk(store, pack, row):
         raw = inflate(raw, raw_size)
     elif codec != 0:
         raw = {2: read_planes, 3: read_tiers}[codec](Body(raw), raw_size)
-    assert (hashlib.sha256(raw).digest(), xxhash.xxh3_128_digest(raw)) == (sha256, checksum)
+    assert xxhash.xxh3_128_digest(raw) == checksum
+    assert sha256 in (bytes(32), hashlib.sha256(raw).digest())
     return raw
+
+
+def read_row(body, packs):
+    found = packs[body.fixed("I")[0]], body.row()
+    if body.version > 1 and body.numbers(1)[0]:
+        body.id()
+    return found
 
 
 def read_part(store, save, rank, ref):
@@ -390,7 +398,7 @@ def read_part(store, save, rank, ref):
     for _ in range(body.number()):
         entry = body.entry()
         region, _ = body.region(entry), body.numbers(body.version > 1)
-        pieces[entry, region] = body.each(lambda: (packs[body.fixed("I")[0]], body.row()))
+        pieces[entry, region] = body.each(lambda: read_row(body, packs))
     body.each(lambda: (body.take(24), body.text()))
     body.numbers(body.version > 1)
     body.end()

@@ -36,7 +36,8 @@ typedef struct ckpt_bytes {
 enum {
     CKPT_CAP_WRITE = 1 << 0, /* put, with CKPT_PUT_IF_ABSENT atomic among all writers, and remove */
     CKPT_CAP_CACHE = 1 << 1, /* fetch and is_cached; objects do not change while it is open */
-    CKPT_CAP_OFFLINE = 1 << 2 /* only what is in that cache can be read */
+    CKPT_CAP_OFFLINE = 1 << 2,   /* only what is in that cache can be read */
+    CKPT_CAP_FILESYSTEM = 1 << 3 /* reading back is cheap, so a job's saves need no SHA-256 */
 };
 
 /* What one opened backend can do and prefers. Zero means the default. */

@@ -28,7 +28,7 @@ Test(reader, a_chunk_that_differs_from_a_good_one_is_checked_too)
     struct chunk good = {.check = checksum_of(bytes, sizeof bytes),
                          .raw_size = sizeof bytes,
                          .stored_size = sizeof bytes};
-    expect_ok(chunk_address_of(&good.address, bytes, sizeof bytes));
+    expect_ok(sha256_of(&good.sha256, bytes, sizeof bytes));
     struct storage *io;
     expect_ok(storage_open(&io, scratch_path("store"), 0));
     expect_ok(storage_put(io, key_of_pack(good.pack.id).text, &(ckpt_bytes){bytes, sizeof bytes}, 1,
@@ -36,7 +36,7 @@ Test(reader, a_chunk_that_differs_from_a_good_one_is_checked_too)
     cr_assert_eq(read_both(io, good, good), 0);
 
     struct chunk bad[] = {good, good, good, good, good};
-    bad[0].address.bytes[0]++;
+    bad[0].sha256.bytes[0]++;
     bad[1].check.bytes[0]++;
     bad[2].raw_size++;
     bad[3].stored_size--;

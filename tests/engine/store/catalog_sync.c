@@ -204,17 +204,17 @@ Test(catalog_sync, a_wrong_place_of_a_chunk_is_not_taken_for_damage_to_its_pack)
 static void expect_repair_despite(const char *rotting)
 {
     ckpt_store *copy = fixture_store("copy");
-    save_steps(copy, "twin", 2, 2);
-    fixture_flip(file_of(copy, "copy", "twin", "pack-"), 0);
+    expect_ok(sync_stores(store, copy, "run@2"));
+    fixture_flip(fixture_objects("copy", "/pack-").paths[0], 0);
     rot(rotting);
     expect_ok(repair(NULL, copy, store));
-    expect_ok(load_step(copy, "twin", 2));
+    expect_ok(load_step(copy, "run", 2));
     ckpt_store_close(copy);
 }
 
-Test(catalog_sync, repair_finds_a_good_copy_of_a_chunk_whose_address_has_rotted)
+Test(catalog_sync, repair_finds_a_good_copy_of_a_chunk_whose_checksum_has_rotted)
 {
-    expect_repair_despite("UPDATE _chunks SET address = randomblob(32)");
+    expect_repair_despite("UPDATE _chunks SET checksum = randomblob(16)");
 }
 
 Test(catalog_sync, repair_finds_a_good_copy_of_a_chunk_whose_place_has_rotted)

@@ -77,19 +77,19 @@ static bool reuses_step_1(ckpt_store *store, uint64_t began_at)
 {
     ckpt_piece w = step_tensor(1);
     struct chunk chunk = {.raw_size = (uint32_t)w.size, .check = checksum_of(w.data, w.size)};
-    expect_ok(chunk_address_of(&chunk.address, w.data, w.size));
+
     struct meter meter = {0};
     struct scratch scratch = {0};
     struct reuse_set reuse_set = {.began_at = began_at, .may_reuse = true};
     struct dedup dedup;
     dedup_init(&dedup, &store->log, NULL, &meter);
     dedup.catalog = store_catalog(store);
-    const struct chunk *twin;
+    enum chunk_likeness found;
     expect_ok(dedup_admit(&dedup, &reuse_set));
-    expect_ok(dedup_find(&twin, &dedup, &(ckpt_entry){.name = "w"}, &chunk, w.data, &scratch));
+    expect_ok(dedup_find(&found, &dedup, &(ckpt_entry){.name = "w"}, &chunk, w.data, &scratch));
     dedup_free(&dedup);
     scratch_free(&scratch);
-    return twin != NULL;
+    return found == CHUNKS_ARE_SAME;
 }
 
 Test(unreliable_log, a_rank_that_has_not_seen_the_begin_record_reuses_nothing)
