@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 #include <errno.h>
-#include <sched.h>
+
 #include <signal.h>
 #include <sys/random.h>
 #include <time.h>
@@ -55,12 +55,6 @@ int backoff_sleep(int64_t *delay_ms, int64_t longest_ms, const cancel_flag *canc
         usleep((useconds_t)(left < SLICE_US ? left : SLICE_US));
     }
     return cancel_check(cancel);
-}
-
-unsigned cpu_count(void)
-{
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (unsigned)CPU_COUNT(&allowed) : 1;
 }
 
 int thread_start(pthread_t *thread, void *(*run)(void *), void *arg)

@@ -23,9 +23,6 @@ int cancel_check(const cancel_flag *cancel); /* CKPT_ECANCELED once set */
 /* Sleeps for about `*delay_ms` with jitter, then doubles it up to `longest_ms`. */
 int backoff_sleep(int64_t *delay_ms, int64_t longest_ms, const cancel_flag *cancel);
 
-/* The cores that this process may run on. */
-unsigned cpu_count(void);
-
 /* Starts a thread that takes no signals, so the host's handlers run where the host expects. */
 int thread_start(pthread_t *thread, void *(*run)(void *), void *arg);
 

@@ -181,7 +181,7 @@ static bool choose_plane(enum method *method, struct plane_form *form, const str
 
 /* Leaves `out` as it is if every plane is noise. */
 static int encode_tensor(struct coder *coder, struct encoded *out, struct planes_layout layout,
-                         const uint8_t *raw, size_t raw_size)
+                         const uint8_t *raw, size_t raw_size, const struct coder_room *room)
 {
     struct sample samples[PLANES_MAX];
     sample_planes(samples, raw, raw_size / layout.width, layout);
@@ -197,12 +197,14 @@ static int encode_tensor(struct coder *coder, struct encoded *out, struct planes
         return CKPT_OK;
     if (suits_tiers) {
         TRY(pages_reserve(&coder->planes, PLANES_BYTES));
-        TRY(pages_reserve(&coder->frames, FRAMES_BYTES));
-        size_t size = tiered_encode(coder->frames.data, &form, (ckpt_bytes){raw, raw_size},
-                                    coder->planes.data);
+        uint8_t *stored = NULL;
+        TRY(room ? room->claim(room->arg, &stored, raw_size + TIERED_SLACK_BYTES) : CKPT_OK);
+        TRY(stored ? CKPT_OK : pages_reserve(&coder->frames, FRAMES_BYTES));
+        stored = stored ? stored : coder->frames.data;
+        size_t size = tiered_encode(stored, &form, (ckpt_bytes){raw, raw_size}, coder->planes.data);
         if (size > 0) {
             *out = (struct encoded){.codec = CODEC_TIERS};
-            add_part(out, (ckpt_bytes){coder->frames.data, size});
+            add_part(out, (ckpt_bytes){stored, size});
             return CKPT_OK;
         }
     }
@@ -257,7 +259,7 @@ static struct planes_layout layout_of(ckpt_dtype dtype)
 }
 
 int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, const void *raw,
-                 size_t raw_size)
+                 size_t raw_size, const struct coder_room *room)
 {
     if (raw_size > CODEC_MAX_RAW_BYTES)
         return fail(CKPT_ELIMIT, "a chunk of %zu bytes is too large to encode", raw_size);
@@ -268,7 +270,7 @@ int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, con
         return CKPT_OK;
     struct planes_layout layout = layout_of(dtype);
     coder->frames_used = 0;
-    TRY(layout.width ? encode_tensor(coder, out, layout, raw, raw_size)
+    TRY(layout.width ? encode_tensor(coder, out, layout, raw, raw_size, room)
                      : encode_blob(coder, out, raw, raw_size));
     if (out->size >= raw_size)
         *out = plain;

@@ -36,10 +36,17 @@ struct encoded {
     ckpt_bytes parts[CODEC_MAX_PARTS];
 };
 
+/* Where the stored form is to end up. A form that is made in one pass is written straight there,
+ * unless `claim` gives NULL. It is called at most once, for a little more than the raw size. */
+struct coder_room {
+    int (*claim)(void *arg, uint8_t **bytes, size_t size);
+    void *arg;
+};
+
 /* `dtype` says how the bytes are likely to be structured; CKPT_DTYPE_NONE is a blob or a file. The
- * bytes may have any alignment and any size from 1 to CODEC_MAX_RAW_BYTES. */
+ * bytes may have any alignment and any size from 1 to CODEC_MAX_RAW_BYTES. `room` may be NULL. */
 int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, const void *raw,
-                 size_t raw_size);
+                 size_t raw_size, const struct coder_room *room);
 
 /* Fills exactly `raw_size` bytes. `stored` is untrusted: anything malformed gives CKPT_ECORRUPT,
  * and an unknown codec CKPT_EVERSION. The caller checks the result against the chunk's checksum. */

@@ -295,7 +295,7 @@ static int read_chunks(ckpt_load *load)
     ckpt_checkpoint *checkpoint = load->checkpoint;
     struct read_request request = {.storage = checkpoint->store->storage,
                                    .meter = load->meter,
-                                   .threads = checkpoint->store->options.threads,
+                                   .threads = store_threads(checkpoint->store),
                                    .take = take_chunk,
                                    .damaged = note_damage,
                                    .arg = load};

@@ -49,7 +49,7 @@ static int run_relay(struct relayed_load *relayed)
                           .disk = run->store->storage,
                           .remote = remote ? remote->storage : NULL,
                           .meter = &relayed->meter,
-                          .threads = run->store->options.threads,
+                          .threads = store_threads(run->store),
                           .take = take,
                           .damaged = note_damaged,
                           .arg = relayed};

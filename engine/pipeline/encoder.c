@@ -20,20 +20,20 @@ static int raw_bytes(const uint8_t **raw, const struct planned_chunk *planned,
 static int pack_chunk(struct encoder *encoder, const struct planned_chunk *planned,
                       const uint8_t *raw, struct scratch *scratch)
 {
-    size_t size = planned->chunk->raw_size;
+    struct chunk *chunk = planned->chunk;
     const ckpt_entry *entry = &planned->from->entry;
-    struct encoded encoded = {
-        .codec = CODEC_RAW, .size = size, .part_count = 1, .parts = {{raw, size}}};
-    if (encoder->compress) {
-        struct coder *coder;
-        TRY(scratch_coder(&coder, scratch));
-        TRY(coder_encode(coder, &encoded,
-                         entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE, raw, size));
-    }
-    enum pack_class pack_class =
-        planned->from->flags & CKPT_PIECE_FROZEN ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
-    return packer_add(encoder->packer, planned->chunk, &encoded,
-                      reuse_suits(entry, planned->chunk) ? pack_class : PACK_CLASS_SINGLE_USE);
+    enum pack_class pack_class = !reuse_suits(entry, chunk)                 ? PACK_CLASS_SINGLE_USE
+                                 : planned->from->flags & CKPT_PIECE_FROZEN ? PACK_CLASS_STEADY
+                                                                            : PACK_CLASS_CHANGING;
+    if (!encoder->compress)
+        return packer_add(
+            encoder->packer, chunk,
+            &(struct encoded){CODEC_RAW, chunk->raw_size, 1, {{raw, chunk->raw_size}}}, pack_class);
+    struct coder *coder;
+    TRY(scratch_coder(&coder, scratch));
+    return packer_encode(encoder->packer, chunk, coder,
+                         entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE, raw,
+                         pack_class);
 }
 
 /* A SHA-256 costs more than all the rest, so what training changes at each step does without. For

@@ -1,5 +1,8 @@
 /* Filling and writing packs. A pack buffer goes from free to filling, sealed, writing and free
- * again, and is written only once no encoder is still copying into it. */
+ * again, and is written only once no encoder is still copying into it.
+ *
+ * An encoder that writes straight into a pack cannot know how much it will take, so it claims the
+ * pack's end meanwhile. A large save fills several packs at once for that reason. */
 #include "engine/pipeline/packer.h"
 
 #include "base/copy.h"
@@ -22,7 +25,9 @@ struct pack {
     } phase;
     struct pages *memory;
     struct pack_id id;
+    enum pack_class pack_class;
     size_t used;
+    bool is_claimed;
     unsigned copying; /* encoders that have room in it and are still filling that */
     VEC(struct chunk *) chunks;
 };
@@ -37,7 +42,6 @@ struct packer {
     struct worker_pool writers; /* its lock guards the rest */
     struct pack_id next;
     struct pack packs[MAX_PACK_BUFFERS];
-    struct pack *filling[PACK_CLASS_COUNT];
 };
 
 int packer_new(struct packer **out, struct storage *storage, struct workspace *workspace,
@@ -123,10 +127,9 @@ static void *run_writer(void *arg)
     return NULL;
 }
 
-static void seal(struct packer *packer, struct pack **pack)
+static void seal(struct packer *packer, struct pack *pack)
 {
-    (*pack)->phase = PACK_SEALED;
-    *pack = NULL;
+    pack->phase = PACK_SEALED;
     unsigned most = (unsigned)min_u64(storage_traits(packer->storage)->concurrency,
                                       packer->workspace->pack_buffers);
     failure_keep(&packer->writers.first_failure,
@@ -134,35 +137,67 @@ static void seal(struct packer *packer, struct pack **pack)
     pthread_cond_broadcast(&packer->writers.changed);
 }
 
-/* No encoding hides the time that the last packs take to write, so packs shrink towards the end.
+static uint64_t bytes_to_come(const struct packer *packer)
+{
+    uint64_t total = packer->meter->total_bytes, done = packer->meter->done_bytes;
+    return total - min_u64(total, done);
+}
+
+/* No encoding hides the time that the last packs take to write, so packs shrink towards the end. A
+ * small save has small ones throughout, since the kernel clears all the memory that they touch.
  * That is worth a few more files only on a local disk. */
 static uint64_t capacity_of(const struct packer *packer, const struct pack *open)
 {
     uint64_t full = packer->workspace->pack_bytes;
-    uint64_t total = packer->meter->total_bytes, done = packer->meter->done_bytes;
     if (!storage_traits(packer->storage)->local_folder)
         return full;
-    return min_u64(full, max_u64(LAST_PACK_BYTES, (total - done + open->used) / 8));
+    uint64_t wanted =
+        min_u64(packer->meter->total_bytes / 32, (bytes_to_come(packer) + open->used) / 8);
+    return min_u64(full, max_u64(LAST_PACK_BYTES, wanted));
 }
 
-/* Leaves `*pack` a pack with room for another chunk of this size. */
-static int make_room(struct packer *packer, struct pack **pack, size_t size)
+/* Gives the first pack of the class whose end is not claimed. Failing that, `*may_open` says
+ * whether another may be begun: a second must be likely to fill, and leave buffers for the other
+ * classes and for writing. */
+static struct pack *find_open(bool *may_open, struct packer *packer, enum pack_class pack_class)
+{
+    unsigned filling = 0;
+    const struct pack *claimed = NULL;
+    for (struct pack *pack = packer->packs; pack < packer->packs + MAX_PACK_BUFFERS; pack++) {
+        filling += pack->phase == PACK_FILLING;
+        if (pack->phase != PACK_FILLING || pack->pack_class != pack_class)
+            continue;
+        if (!pack->is_claimed)
+            return pack;
+        claimed = pack;
+    }
+    *may_open = !claimed || (filling + PACK_CLASS_COUNT < packer->workspace->pack_buffers &&
+                             bytes_to_come(packer) > filling * capacity_of(packer, claimed));
+    return NULL;
+}
+
+/* Gives a pack with room for another chunk of this size. Unless `is_needed`, it gives NULL sooner
+ * than wait for another encoder. */
+static int make_room(struct pack **out, struct packer *packer, size_t size,
+                     enum pack_class pack_class, bool is_needed)
 {
     for (;;) {
         TRY(failure_raise(&packer->writers.first_failure));
-        struct pack *open = *pack;
-        if (open &&
-            open->used + size + pack_overhead(open->chunks.count + 1) <= capacity_of(packer, open))
+        bool may_open = false;
+        struct pack *open = *out = find_open(&may_open, packer, pack_class);
+        if (open ? open->used + size + pack_overhead(open->chunks.count + 1) <=
+                       capacity_of(packer, open)
+                 : !may_open && !is_needed)
             return CKPT_OK;
         if (open) {
-            seal(packer, pack);
-        } else if ((open = find_pack(packer, PACK_FREE))) {
+            seal(packer, open);
+        } else if (may_open && (open = find_pack(packer, PACK_FREE))) {
             TRY(pages_reserve(open->memory, packer->workspace->pack_bytes));
             open->phase = PACK_FILLING;
+            open->pack_class = pack_class;
             open->id = packer->next;
             open->used = open->chunks.count = 0;
             packer->next.number++;
-            *pack = open;
         } else {
             pthread_cond_wait(&packer->writers.changed, &packer->writers.lock);
         }
@@ -179,15 +214,11 @@ static struct uid new_id(const struct chunk *chunk)
     return chunk_has_sha256(chunk) ? chunk_id_by_content(chunk) : id;
 }
 
-int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
-               enum pack_class pack_class)
+/* Is called with the lock held, and releases it. */
+static int append(struct packer *packer, struct pack *open, struct chunk *chunk,
+                  const struct encoded *encoded)
 {
-    struct pack **pack = &packer->filling[pack_class];
-    pthread_mutex_lock(&packer->writers.lock);
-    int rc = make_room(packer, pack, encoded->size);
-    struct pack *open = *pack;
-    if (rc == CKPT_OK)
-        rc = VEC_PUSH(&open->chunks, chunk);
+    int rc = VEC_PUSH(&open->chunks, chunk);
     if (rc != CKPT_OK) {
         pthread_mutex_unlock(&packer->writers.lock);
         return rc;
@@ -198,10 +229,13 @@ int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded 
     chunk->codec = encoded->codec;
     chunk->id = uid_is_set(chunk->id) ? chunk->id : new_id(chunk);
     open->used += encoded->size;
-    open->copying++;
-    pthread_mutex_unlock(&packer->writers.lock);
-
     uint8_t *room = open->memory->data + chunk->offset;
+    bool is_in_place = encoded->parts[0].data == room;
+    open->copying += !is_in_place;
+    pthread_mutex_unlock(&packer->writers.lock);
+    if (is_in_place)
+        return CKPT_OK;
+
     for (size_t i = 0; i < encoded->part_count; room += encoded->parts[i++].size)
         copy_bulk(room, encoded->parts[i].data, encoded->parts[i].size);
 
@@ -210,6 +244,57 @@ int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded 
         pthread_cond_broadcast(&packer->writers.changed);
     pthread_mutex_unlock(&packer->writers.lock);
     return CKPT_OK;
+}
+
+int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
+               enum pack_class pack_class)
+{
+    struct pack *open;
+    pthread_mutex_lock(&packer->writers.lock);
+    int rc = make_room(&open, packer, encoded->size, pack_class, true);
+    if (rc == CKPT_OK)
+        return append(packer, open, chunk, encoded);
+    pthread_mutex_unlock(&packer->writers.lock);
+    return rc;
+}
+
+struct claim {
+    struct packer *packer;
+    enum pack_class pack_class;
+    struct pack *pack; /* or NULL */
+};
+
+static int claim_end(void *arg, uint8_t **bytes, size_t size)
+{
+    struct claim *claim = arg;
+    struct pack *open = NULL;
+    pthread_mutex_lock(&claim->packer->writers.lock);
+    int rc = make_room(&open, claim->packer, size, claim->pack_class, false);
+    if (rc == CKPT_OK && open) {
+        claim->pack = open;
+        open->is_claimed = true;
+        *bytes = open->memory->data + open->used;
+    }
+    pthread_mutex_unlock(&claim->packer->writers.lock);
+    return rc;
+}
+
+int packer_encode(struct packer *packer, struct chunk *chunk, struct coder *coder, ckpt_dtype dtype,
+                  const uint8_t *raw, enum pack_class pack_class)
+{
+    struct claim claim = {.packer = packer, .pack_class = pack_class};
+    struct encoded encoded;
+    int rc = coder_encode(coder, &encoded, dtype, raw, chunk->raw_size,
+                          &(struct coder_room){claim_end, &claim});
+    if (!claim.pack)
+        return rc == CKPT_OK ? packer_add(packer, chunk, &encoded, pack_class) : rc;
+    pthread_mutex_lock(&packer->writers.lock);
+    claim.pack->is_claimed = false;
+    pthread_cond_broadcast(&packer->writers.changed);
+    if (rc == CKPT_OK)
+        return append(packer, claim.pack, chunk, &encoded);
+    pthread_mutex_unlock(&packer->writers.lock);
+    return rc;
 }
 
 int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,
@@ -237,9 +322,9 @@ int packer_finish(struct packer *packer, int status)
 {
     pthread_mutex_lock(&packer->writers.lock);
     failure_keep(&packer->writers.first_failure, status);
-    for (size_t i = 0; status == CKPT_OK && i < COUNT_OF(packer->filling); i++)
-        if (packer->filling[i])
-            seal(packer, &packer->filling[i]);
+    for (size_t i = 0; status == CKPT_OK && i < COUNT_OF(packer->packs); i++)
+        if (packer->packs[i].phase == PACK_FILLING)
+            seal(packer, &packer->packs[i]);
     pthread_mutex_unlock(&packer->writers.lock);
     worker_pool_end(&packer->writers); /* they write what is sealed before they heed the stop */
 

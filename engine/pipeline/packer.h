@@ -30,7 +30,11 @@ enum pack_class {
 int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
                enum pack_class pack_class);
 
-/* The same, for the stored bytes of a chunk that `source` describes. */
+/* Encodes a chunk and adds it. */
+int packer_encode(struct packer *packer, struct chunk *chunk, struct coder *coder, ckpt_dtype dtype,
+                  const uint8_t *raw, enum pack_class pack_class);
+
+/* Adds the stored bytes of a chunk that `source` describes. */
 int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,
                       const uint8_t *stored, enum pack_class pack_class);
 

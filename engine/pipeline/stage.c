@@ -22,7 +22,7 @@ int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
     pthread_mutex_init(&stage->lock, NULL);
     cond_init(&stage->changed);
     /* Without cores to spare, encoding beside the capture would only hold the caller longer. */
-    stage->encoding = cpu_count() >= 2 * workspace->threads;
+    stage->encoding = workspace->cores >= 2 * workspace->threads;
     stage->slots = arena_alloc(&plan->arena, plan->batches.count, sizeof *stage->slots);
     if (!stage->slots)
         return CKPT_ENOMEM;

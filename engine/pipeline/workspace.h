@@ -25,7 +25,7 @@ void scratch_free(struct scratch *scratch);
 
 /* One save at a time uses a workspace. */
 struct workspace {
-    unsigned threads;
+    unsigned threads, cores;
     unsigned pack_buffers;
     size_t pack_bytes;
     size_t ring_limit; /* SIZE_MAX for a whole copy of the state */

@@ -133,7 +133,7 @@ static int inspect(struct inspection *inspection, const struct list_item *item)
     TRY(manifest_reader_each_chunk(&inspection->manifest, want_if_new, inspection));
     struct read_request check = {.storage = store->storage,
                                  .meter = verifier->meter,
-                                 .threads = store->options.threads,
+                                 .threads = store_threads(store),
                                  .check_sha256 = true,
                                  .take = count_good,
                                  .damaged = note_bad,

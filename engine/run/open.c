@@ -2,6 +2,7 @@
  * run and settings, and finds out whether it sees the same store. */
 #include "engine/run/open.h"
 
+#include "base/cores.h"
 #include "engine/gather/setup.h"
 #include "engine/nodes/census.h"
 #include "engine/ranks/signals.h"
@@ -312,6 +313,26 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     return blind_survey_disks(run);
 }
 
+static void divide_cores(void *arg, void *all, size_t size, uint32_t world_size)
+{
+    (void)arg, (void)size;
+    core_limits_divide(all, world_size);
+}
+
+/* The ranks of a host all save at once, so more threads than its cores would only delay training.
+ * In a gather a few do the work of all, and keep theirs. */
+static int share_cores(ckpt_run *run)
+{
+    struct core_limits limits;
+    core_limits_read(&limits);
+    TRY(group_request(&run->group, &limits, sizeof limits, divide_cores, NULL));
+    run->store->cores = core_limits_least(&limits);
+    if (run->options.mirror)
+        run->options.mirror->cores = run->store->cores;
+    store_init_workspace(run->store, &run->workspace);
+    return CKPT_OK;
+}
+
 /* Collective. `status` is each rank's so far. */
 static int join_ranks(ckpt_run *run, int status)
 {
@@ -323,7 +344,9 @@ static int join_ranks(ckpt_run *run, int status)
         (run_is_job(run) || is_collective))
         status = blame_if_apart(run, store_prepare_write(run->store, NULL));
     TRY(is_collective ? shake_hands(&sees_store, run, status) : status);
-    return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
+    if (run_gathers(run))
+        return prepare_to_gather(run, sees_store);
+    return is_collective ? share_cores(run) : CKPT_OK;
 }
 
 static int run_new(ckpt_run **out, ckpt_store *store)
@@ -337,8 +360,7 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     run->saved_at_ms = clock_steady_ms();
     chunk_cache_init(&run->cache);
     from_device_init(&run->from_device);
-    workspace_init(&run->workspace, store->options.staging_bytes, store->options.threads,
-                   storage_traits(store->storage));
+    store_init_workspace(store, &run->workspace);
     return CKPT_OK;
 }
 

@@ -34,7 +34,7 @@ static int clear_if_whole(struct damage_recheck *recheck, const struct list_item
     struct manifest_reader manifest;
     int rc = manifest_reader_open_whole(&manifest, store->storage, item->save, &item->root, NULL);
     if (rc == CKPT_OK)
-        rc = integrity_check(&manifest, &recheck->suspects, store->options.threads,
+        rc = integrity_check(&manifest, &recheck->suspects, store_threads(store),
                              &(struct meter){0});
     if (rc == CKPT_OK)
         rc = damage_clear(store, item, &manifest);

@@ -132,7 +132,7 @@ static int verify_and_commit(struct recovery_attempt *attempt, const cancel_flag
     ckpt_store *store = attempt->recovery->store;
     const struct description *description = &attempt->manifest.root.description;
     TRY(manifest_reader_read_parts(&attempt->manifest, NULL, cancel));
-    TRY(integrity_check(&attempt->manifest, &(struct map){0}, store->options.threads,
+    TRY(integrity_check(&attempt->manifest, &(struct map){0}, store_threads(store),
                         &(struct meter){0}));
     TRY(manifest_reader_list_packs(&attempt->packs, &attempt->manifest));
     TRY(store_append_or_apply(store, true, compose_recovery, attempt, cancel));

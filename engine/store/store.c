@@ -1,6 +1,7 @@
 /* Opening, creating and closing a store, and appending to its log. */
 #include "engine/store/store.h"
 
+#include "base/cores.h"
 #include "engine/pipeline/workspace.h"
 #include "engine/state/refs.h"
 #include "engine/store/marker.h"
@@ -39,6 +40,19 @@ unsigned store_ref_flags(const ckpt_store *store, unsigned flags)
     return flags | (store->options.flags & CKPT_STORE_FORCE ? REF_FORCE : 0);
 }
 
+unsigned store_threads(const ckpt_store *store)
+{
+    return store->options.threads ? store->options.threads
+                                  : (unsigned)min_u64(store->cores, DEFAULT_MOST_THREADS);
+}
+
+void store_init_workspace(const ckpt_store *store, struct workspace *workspace)
+{
+    workspace_init(workspace, store->options.staging_bytes, store_threads(store),
+                   storage_traits(store->storage));
+    workspace->cores = store->cores;
+}
+
 static int read_options(ckpt_store_options *out, const ckpt_store_options *given)
 {
     TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
@@ -51,8 +65,7 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
         return fail(CKPT_EINVAL, "the timeout cannot be negative");
     out->timeout_ms = out->timeout_ms ? (int64_t)min_u64((uint64_t)out->timeout_ms, INT32_MAX)
                                       : DEFAULT_TIMEOUT_MS;
-    out->threads = (uint32_t)(out->threads ? min_u64(out->threads, MAX_THREADS)
-                                           : min_u64(cpu_count(), DEFAULT_MOST_THREADS));
+    out->threads = (uint32_t)min_u64(out->threads, MAX_THREADS);
     return CKPT_OK;
 }
 
@@ -89,6 +102,9 @@ static ckpt_store *new_store(const ckpt_store_options *options, struct storage *
     store->references = 1;
     store->owner = getpid();
     store->options = *options;
+    struct core_limits limits;
+    core_limits_read(&limits);
+    store->cores = core_limits_least(&limits);
     store->storage = storage;
     log_init(&store->log, stores_log ? storage : NULL);
     pthread_mutex_init(&store->lock, NULL);

@@ -5,6 +5,7 @@
 #include "catalog/catalog.h"
 #include "engine/log/log.h"
 #include "engine/pipeline/to_device.h"
+#include "engine/pipeline/workspace.h"
 #include "engine/store/op.h"
 #include "engine/store/warnings.h"
 
@@ -16,7 +17,8 @@ enum {
 struct ckpt_store {
     atomic_uint references;
     pid_t owner;
-    ckpt_store_options options; /* with the defaults filled in */
+    ckpt_store_options options; /* with the defaults filled in, but for `threads` */
+    atomic_uint cores; /* that this process has, once the other ranks on its host have theirs */
     struct storage *storage;
     struct store_log log;
     ckpt_store *disk; /* for one from store_open_in_memory, whose storage and warnings these are */
@@ -34,6 +36,11 @@ struct ckpt_store {
     pthread_t background;
     bool background_started, background_busy, background_wanted;
 };
+
+unsigned store_threads(const ckpt_store *store);
+
+/* For writing to this store. */
+void store_init_workspace(const ckpt_store *store, struct workspace *workspace);
 
 /* For the start of each public function: refuses NULL, and a handle from before a fork. */
 int store_check(const ckpt_store *store);

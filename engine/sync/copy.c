@@ -43,8 +43,7 @@ void copier_init(struct copier *copier, ckpt_store *from, ckpt_store *to, ckpt_s
 {
     *copier =
         (struct copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
-    workspace_init(&copier->workspace, to->options.staging_bytes, to->options.threads,
-                   storage_traits(to->storage));
+    store_init_workspace(to, &copier->workspace);
     chunk_cache_init(&copier->cache);
 }
 

@@ -1,5 +1,6 @@
 /* What the library gets in place of the system's threads, clocks and entropy. The linker's --wrap
  * sends its calls here, so the library itself is the one that ships. */
+#include "base/cores.h"
 #include "catalog/catalog.h"
 #include "tests/simulation/world.h"
 
@@ -107,9 +108,10 @@ WRAP(int, pthread_cond_signal, pthread_cond_t *cond)
     return __wrap_pthread_cond_broadcast(cond);
 }
 
-WRAP(unsigned, cpu_count, void)
+/* Every process is alone on its host. */
+WRAP(void, core_limits_read, struct core_limits *out)
 {
-    return 2;
+    *out = (struct core_limits){.affinity = {random_below(UINT32_MAX), 2}};
 }
 
 /* ---- Time and chance ---- */

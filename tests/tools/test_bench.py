@@ -30,28 +30,29 @@ def test_every_target_is_reported(outcome):
     targets = Counter(
         (row["section"], row["at_least"], row["at_most"])
         for row in outcome[1]
-        if row["met"] is not None and row["section"] not in ("cluster", "gpu", "s3")
+        if row["met"] is not None
+        and row["section"] not in ("cluster", "gpu", "s3")
+        and ": cold" not in row["name"]
     )
     assert targets == {
-        ("save", 1.25, None): 2,
-        ("save", 1, None): 2,
+        ("save", None, 0.9): 2,
+        ("save", None, 1.1): 2,
+        ("save", 1.3, None): 4,
+        ("save", 1.2, None): 4,
+        ("save", 1, None): 4,
         ("save", None, 1): 2,
         ("save", 10, None): 2,
         ("save", None, 1.2): 4,
-        ("load", 1.2, None): 2,
-        ("load", None, 2): 2,
-        ("load", None, 1.3): 2,
+        ("load", None, 1.5): 4,
+        ("load", None, 1.1): 2,
         ("size", None, 0.852): 1,
         ("size", None, 0.672): 1,
         ("lora", None, 0.1): 1,
         ("memory", None, 512): 2,
         ("memory", None, 1024): 2,
         ("catalog", None, 2): 7,
-        ("python", 1.25, None): 1,
-        ("python", 1, None): 1,
         ("python", 10, None): 1,
         ("python", None, 1): 2,
-        ("python", 1.2, None): 1,
         ("python", None, 20): 2,
         ("ranks", 1.3, None): 1,
         ("ranks", 2.5, None): 1,
@@ -59,6 +60,13 @@ def test_every_target_is_reported(outcome):
         ("ranks", None, 256): 2,
         ("scale", None, 10): 12,
     }
+
+
+def test_a_cold_load_is_held_to_no_more_than_the_disk_allows(outcome):
+    rows = [row for row in outcome[1] if "cold" in row["name"] and "fastest peer" in row["name"]]
+    assert len(rows) == 6
+    for bound, *ours in (rows[:3], rows[3:]):
+        assert [row["at_least"] for row in ours] == [min(1.5, round(bound["value"], 2))] * 2
 
 
 @pytest.mark.usefixtures("s3_server")
@@ -117,7 +125,8 @@ def test_the_charts_bars_are_as_long_as_the_times(outcome):
     for row in rows:
         if row["name"].startswith("fp32 + AdamW: warm"):
             times |= row["seconds"]
-    medians = [median(times[n]) for n in ("chunkpoint", "safetensors", "torch.save", "torch DCP")]
+    peers = "safetensors", "torch.save", "torch DCP", "Orbax", "tensorizer", "fastsafetensors"
+    medians = [median(times[name]) for name in ("chunkpoint", *peers)]
     widths = [int(bar.get("width")) for bar in chart.findall("{*}g")[-1].findall("{*}rect")]
     assert widths == pytest.approx([max(widths) * m / max(medians) for m in medians], abs=0.6)
 

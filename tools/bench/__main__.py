@@ -19,6 +19,8 @@ from . import chart, sections
 from .harness import Bench, Result
 
 SECTIONS = [module.name for module in pkgutil.iter_modules(sections.__path__)]
+# Once these have loaded JAX for Orbax, the others could no longer fork their ranks.
+LAST = ["load", "save", "size"]
 DEFAULT = [name for name in SECTIONS if name != "gpu" or torch.cuda.is_available()]
 
 
@@ -90,7 +92,7 @@ def main() -> None:
     results: dict[str, list[Result]] = {}
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.dir) as scratch:
         bench = Bench(options.build, Path(scratch), options.cache, options.rounds, options.tiny)
-        for name in options.sections or DEFAULT:
+        for name in sorted(options.sections or DEFAULT, key=LAST.__contains__):
             section = importlib.import_module(f"{sections.__name__}.{name}")
             print(f"\n{name}: {section.__doc__}", flush=True)
             for result in section.measure(bench):

@@ -12,19 +12,24 @@ FORMATS = {
     "safetensors": "safetensors",
     "torch.save": "torch.save",
     "torch DCP": "DCP",
+    "Orbax": "Orbax",
+    "tensorizer": "tensorizer",
 }
+READERS = {**FORMATS, "fastsafetensors": "fastsafetensors"}
 HELD = {"chunkpoint, held": "Chunkpoint", "dcp.async_save, held": "dcp.async_save"}
 
 # A title, the section and start of the names of its results, and what to call each contender.
 PANELS = [
     ("Durable save", "save", f"{FP32}: new", FORMATS),
+    ("CPU time of that save", "save", f"{FP32}: CPU time", FORMATS),
+    ("Save to tmpfs", "save", f"{FP32}: on tmpfs", FORMATS),
     ("Training held by an asynchronous save", "python", "training held", HELD),
-    ("Load from the disk", "load", f"{FP32}: cold", FORMATS),
-    ("Load from the page cache", "load", f"{FP32}: warm", FORMATS),
+    ("Load from the disk", "load", f"{FP32}: cold", READERS),
+    ("Load from the page cache", "load", f"{FP32}: warm", READERS),
 ]
 SECTIONS = {section for _, section, _, _ in PANELS}
 
-PANEL_WIDTH, PANEL_HEIGHT, MARGIN, LABEL_WIDTH, LONGEST_BAR, ROW = 400, 130, 16, 110, 220, 22
+PANEL_WIDTH, PANEL_HEIGHT, MARGIN, LABEL_WIDTH, LONGEST_BAR, ROW = 400, 186, 16, 110, 220, 22
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
@@ -43,7 +48,7 @@ def panel(title: str, seconds: Mapping[str, float]) -> Iterator[str]:
 
 def draw(results: Mapping[str, list[Result]]) -> str:
     """`results` has those of each of SECTIONS."""
-    width, height = 2 * PANEL_WIDTH + MARGIN, 2 * PANEL_HEIGHT + MARGIN
+    width, height = 2 * PANEL_WIDTH + MARGIN, len(PANELS) // 2 * PANEL_HEIGHT + MARGIN
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
@@ -56,7 +61,7 @@ def draw(results: Mapping[str, list[Result]]) -> str:
             if result.name.startswith(start)
             for name, rounds in result.seconds.items()
         }
-        x, y = MARGIN + index % 2 * PANEL_WIDTH, MARGIN + index // 2 * PANEL_HEIGHT
+        x, y = MARGIN + index % 2 * PANEL_WIDTH, MARGIN + index // len(PANELS) // 2 * PANEL_HEIGHT
         lines.append(f'<g transform="translate({x} {y})">')
         lines += panel(title, {label: median(times[name]) for name, label in labels.items()})
         lines.append("</g>")

@@ -43,21 +43,43 @@ def ratio(
 ) -> Result:
     """The median of each round's ratio, so that a slow spell of the machine cancels out."""
     value = median(a / b for a, b in zip(times[over], times[under], strict=True))
-    return Result(name, value, "x", at_least, at_most, {key: times[key] for key in (over, under)})
+    return Result(
+        name,
+        value,
+        "x",
+        at_least,
+        at_most,
+        {key: [*map(float, times[key])] for key in (over, under)},
+    )
 
 
 def fastest(times: Times, names: Mapping[str, object]) -> str:
     return min(names, key=lambda name: median(times[name]))
 
 
-def timed(work: Callable[..., object], *arguments: object) -> float:
+class Seconds(float):
+    """A time on the clock, which also knows the CPU time of all the process's threads in it."""
+
+    cpu: float
+
+
+def timed(work: Callable[..., object], *arguments: object) -> Seconds:
     gc.disable()
     try:
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         work(*arguments)
-        return time.perf_counter() - start
+        seconds = Seconds(time.perf_counter() - start)
+        seconds.cpu = time.process_time() - cpu
+        return seconds
     finally:
         gc.enable()
+
+
+def cpu_times(times: Times) -> Times:
+    return {
+        name: [seconds.cpu for seconds in rounds if isinstance(seconds, Seconds)]
+        for name, rounds in times.items()
+    }
 
 
 @dataclass
@@ -78,8 +100,8 @@ class Bench:
         return states.tiny_states() if self.tiny else states.real_states(self.cache)
 
     @contextmanager
-    def folder(self) -> Iterator[Path]:
-        path = Path(tempfile.mkdtemp(dir=self.scratch))
+    def folder(self, in_memory: bool = False) -> Iterator[Path]:
+        path = Path(tempfile.mkdtemp(dir="/dev/shm" if in_memory else self.scratch))
         try:
             yield path
         finally:

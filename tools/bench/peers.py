@@ -63,6 +63,22 @@ PEERS = {
 }
 
 
+def read_directly(folder: Path, threads: int = 4, block: int = 4 << 20) -> None:
+    """The least that loading a folder can take: its bytes, into a few buffers that are dropped."""
+    blocks = [(f, at) for f in disk.files(folder) for at in range(0, f.stat().st_size, block)]
+
+    def read(first: int) -> None:
+        with mmap.mmap(-1, block, flags=mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            for path, at in blocks[first::threads]:
+                file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+                os.preadv(file, [memory], at)
+                os.close(file)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, range(threads)))
+
+
 class RawDisk:
     """The state's bytes, laid out beforehand as direct I/O likes them best."""
 

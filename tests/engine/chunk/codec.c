@@ -67,7 +67,7 @@ static int decode(const uint8_t *wanted, size_t raw_size, unsigned codec, const 
 static struct buffer encode(enum codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size_t size)
 {
     struct encoded encoded;
-    expect_ok(coder_encode(coding, &encoded, dtype, raw, size));
+    expect_ok(coder_encode(coding, &encoded, dtype, raw, size, NULL));
     struct buffer stored = {0};
     for (size_t i = 0; i < encoded.part_count; i++)
         buffer_put(&stored, encoded.parts[i].data, encoded.parts[i].size);
@@ -172,7 +172,7 @@ Test(codec, noise_is_handed_back_without_a_copy)
     fill_noise(CHUNK, 0xff);
     for (ckpt_dtype dtype = CKPT_DTYPE_NONE; dtype <= CKPT_F6_E3M2; dtype++) {
         struct encoded form;
-        expect_ok(coder_encode(coding, &form, dtype, data, CHUNK));
+        expect_ok(coder_encode(coding, &form, dtype, data, CHUNK, NULL));
         cr_assert(form.codec == CODEC_RAW && form.part_count == 1 && form.parts[0].data == data);
     }
 }
@@ -286,7 +286,8 @@ Test(codec, malformed_forms_are_refused)
     expect_error(decode(NULL, CHUNK + 1, CODEC_PLANES, data, 32), CKPT_ECORRUPT, "cannot be");
     expect_error(decode(NULL, 33, 200, data, 32), CKPT_EVERSION, "codec 200");
     struct encoded form;
-    expect_error(coder_encode(coding, &form, CKPT_F32, data, CHUNK + 1), CKPT_ELIMIT, "too large");
+    expect_error(coder_encode(coding, &form, CKPT_F32, data, CHUNK + 1, NULL), CKPT_ELIMIT,
+                 "too large");
 }
 
 /* 69 bytes: 34 elements whose low byte is 9, and a tail. The high bytes are 0x40, except that

@@ -1,4 +1,5 @@
 /* Saves by many ranks: who writes what, and what the ranks must agree on. */
+#include "engine/store/store.h"
 #include "tests/support/ranks.h"
 
 #include <stdatomic.h>
@@ -384,4 +385,23 @@ Test(ranks, a_job_text_that_is_used_again_overwrites_nothing)
     ranks_as_threads(2, reuse_job_text, whole);
     expect_loads("run", &whole[0], 1);
     expect_loads("average", &whole[1], 1);
+}
+
+static void count_threads(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    ckpt_store *store = fixture_store("store"),
+               *set = fixture_store_with("store", (ckpt_store_options){.threads = 5});
+    unsigned cores = store->cores;
+    ckpt_run_close(fixture_run_with(store, "run", (ckpt_run_options){.comm = comm}));
+    ckpt_run_close(fixture_run_with(set, "run", (ckpt_run_options){.comm = comm}));
+    expect_true(store->cores == (cores + 1) / 2 && store_threads(store) <= store->cores);
+    expect_true(store_threads(set) == 5);
+    ckpt_store_close(set);
+    ckpt_store_close(store);
+}
+
+Test(rank_cores, two_on_a_host_each_take_half_of_its_cores_unless_they_are_told_a_number)
+{
+    ranks_as_threads(2, count_threads, NULL);
 }

@@ -16,7 +16,7 @@ static struct coder *the_coder(void)
 static enum codec_id encode(struct buffer *out, ckpt_dtype dtype, ckpt_bytes raw)
 {
     struct encoded encoded;
-    require_ok(coder_encode(the_coder(), &encoded, dtype, raw.data, raw.size));
+    require_ok(coder_encode(the_coder(), &encoded, dtype, raw.data, raw.size, NULL));
     require(encoded.size <= raw.size);
     for (size_t i = 0; i < encoded.part_count; i++)
         seed_put(out, encoded.parts[i]);

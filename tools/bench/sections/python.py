@@ -1,4 +1,4 @@
-"""The Python package in one process: saves, the time that training is held, and cold loads"""
+"""The Python package in one process: the time that training is held, and unchanged saves"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,14 +11,14 @@ import chunkpoint.dcp
 import torch
 from torch.distributed.checkpoint import state_dict_saver
 
-from .. import disk, peers
+from .. import peers
 from ..harness import Bench, Result, fastest, ratio, timed
 from ..states import FP32, State, change, clone
 from .save import memcpy, save_with
 
-OURS, HELD, UNCHANGED = "chunkpoint", "chunkpoint, held", "chunkpoint, 1% changed"
+HELD, UNCHANGED = "chunkpoint, held", "chunkpoint, 1% changed"
 WRITER, DCP_HELD, DCP = "dcp.Writer, held", "dcp.async_save, held", "torch DCP"
-RAW, SAFETENSORS = "raw disk, 4 x 4 MiB", "safetensors"
+SAFETENSORS = "safetensors"
 
 
 class Trainer:
@@ -46,12 +46,6 @@ def after_change(state: State, share: float, trial: Callable[[], float]) -> floa
     return trial()
 
 
-def save_new(state: State, store: Path) -> float:
-    with chunkpoint.open(store) as run:
-        run.save(0, {"first": torch.zeros(1)}).wait()
-        return timed(partial(run.save, 1, state, blocking=True))
-
-
 def async_save(state: State, **where: Any) -> tuple[float, float]:
     """How long it held the caller, and how long it took in all."""
     futures: list[Any] = []
@@ -60,13 +54,9 @@ def async_save(state: State, **where: Any) -> tuple[float, float]:
 
 
 def measure_saves(bench: Bench, state: State, root: Path) -> Iterator[Result]:
-    raw, spare, tuned = peers.RawDisk(state), clone(state), clone(state)
+    spare, tuned = clone(state), clone(state)
     dcp_held: list[float] = []
     steps = iter(range(bench.rounds + 1))
-
-    def ours() -> float:
-        with bench.folder() as store:
-            return save_new(state, store)
 
     def plain_dcp() -> float:
         with bench.folder() as folder:
@@ -87,13 +77,11 @@ def measure_saves(bench: Bench, state: State, root: Path) -> Iterator[Result]:
         writer()
         times = bench.race(
             {
-                OURS: ours,
                 HELD: partial(after_change, state, 1, Trainer(all_run, state).stall),
                 UNCHANGED: partial(after_change, tuned, 0.01, Trainer(few_run, tuned).durable),
                 WRITER: writer,
                 DCP: plain_dcp,
                 SAFETENSORS: partial(save_with, bench, partial(peers.save_safetensors, state)),
-                RAW: partial(save_with, bench, partial(raw.write, threads=4, block=4 << 20)),
                 **copies,
             }
         )
@@ -101,36 +89,10 @@ def measure_saves(bench: Bench, state: State, root: Path) -> Iterator[Result]:
     times[DCP_HELD] = dcp_held
     peer, copy = fastest(times, dict.fromkeys([SAFETENSORS, DCP])), fastest(times, copies)
 
-    yield ratio("new save, speed over the faster peer", times, peer, OURS, at_least=1.25)
-    yield ratio("new save, speed over the raw disk", times, RAW, OURS, at_least=1)
     yield ratio("99% unchanged, speed over the faster peer", times, peer, UNCHANGED, at_least=10)
     yield ratio("training held, in plain copies", times, HELD, copy, at_most=1)
     yield ratio("training held, over dcp.async_save", times, HELD, DCP_HELD, at_most=1)
     yield ratio("training held by dcp.Writer, over DCP's own writer", times, WRITER, DCP_HELD)
-
-
-def measure_load(bench: Bench, state: State, ours: Path, theirs: Path) -> Result:
-    into = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-
-    def load(store: Path, into: State) -> None:
-        with chunkpoint.open(store, read_only=True) as run:
-            run.load(into=into)
-
-    def cold(read: Callable[[Path, State], None], folder: Path) -> float:
-        disk.evict(folder)
-        return timed(read, folder, into)
-
-    save_new(state, ours)
-    peers.save_safetensors(state, theirs)
-    load(ours, into)
-    if not all(torch.equal(into[name], state[name]) for name in state):
-        raise RuntimeError("the package did not load what it saved")
-    trials = {
-        OURS: partial(cold, load, ours),
-        SAFETENSORS: partial(cold, peers.load_safetensors, theirs),
-    }
-    name = "cold load, speed over safetensors"
-    return ratio(name, bench.race(trials), SAFETENSORS, OURS, at_least=1.2)
 
 
 def small_count(bench: Bench) -> int:
@@ -164,8 +126,6 @@ def measure(bench: Bench) -> Iterator[Result]:
     state = clone(bench.states[FP32])
     with bench.folder() as root:
         yield from measure_saves(bench, state, root)
-    with bench.folder() as ours, bench.folder() as theirs:
-        yield measure_load(bench, state, ours, theirs)
     for kind, make in [("in a dict", small_tensors), ("of a model and AdamW", small_model)]:
         with bench.folder() as root:
             cost = cost_of_each(bench, root, make(1), make(small_count(bench)))
