@@ -383,6 +383,12 @@ bool storage_is_out_of_reach(struct storage *storage, const char *key)
            !storage->backend.ops.is_cached(storage->self, key);
 }
 
+bool storage_is_in_memory(struct storage *storage, const char *key)
+{
+    return (storage->traits.caps & CKPT_CAP_FILESYSTEM) && storage->backend.ops.is_cached &&
+           storage->backend.ops.is_cached(storage->self, key);
+}
+
 struct listing {
     struct storage *storage;
     const char *prefix;

@@ -101,4 +101,7 @@ int storage_upload_finish(struct storage_upload *upload, uint32_t count, unsigne
  */
 void storage_upload_close(struct storage_upload *upload);
 
+/* Whether reading all of an object would wait for no device. False if that cannot be told. */
+bool storage_is_in_memory(struct storage *storage, const char *key);
+
 #endif

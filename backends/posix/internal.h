@@ -64,6 +64,9 @@ int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t cou
 int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset, void *bytes,
                   size_t size, size_t *got, const ckpt_call *call);
 
+/* False too where the kernel cannot tell. */
+bool transfer_is_cached(int fd, uint64_t offset, uint64_t size);
+
 /* reserve.c */
 
 void reserve_refill(const struct posix_store *store);

@@ -125,6 +125,16 @@ static int posix_stat(void *self, const char *key, uint64_t *size, const ckpt_ca
     return CKPT_OK;
 }
 
+static unsigned posix_is_cached(void *self, const char *key)
+{
+    struct object_file file = {0};
+    if (open_object(&file, self, key) != CKPT_OK)
+        return false;
+    bool is_cached = transfer_is_cached(file.fd, 0, file.size);
+    close(file.fd);
+    return is_cached;
+}
+
 static int remove_object(const struct posix_store *store, const char *key)
 {
     char path[PATH_MAX];
@@ -195,4 +205,5 @@ const ckpt_backend_ops posix_ops = {
     .sync = posix_sync,
     .free_space = posix_free_space,
     .clear_debris = posix_clear_debris,
+    .is_cached = posix_is_cached,
 };

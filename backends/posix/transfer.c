@@ -80,8 +80,7 @@ int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t cou
     return CKPT_OK;
 }
 
-/* False too where the kernel cannot tell. */
-static bool is_cached(int fd, uint64_t offset, uint64_t size)
+bool transfer_is_cached(int fd, uint64_t offset, uint64_t size)
 {
     struct {
         uint64_t offset, size;
@@ -100,7 +99,7 @@ int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset,
     size_t needed = offset < file_size ? min_u64(size, file_size - offset) : 0;
     size_t whole_blocks = round_up(needed, DIRECT_ALIGNMENT);
     set_direct(&transfer, suits_direct(bytes, offset, needed) && whole_blocks <= size &&
-                              !is_cached(fd, offset, needed));
+                              !transfer_is_cached(fd, offset, needed));
     TRY(move(&transfer, bytes, needed, transfer.direct ? whole_blocks : needed));
     *got = transfer.offset - offset;
     return CKPT_OK;

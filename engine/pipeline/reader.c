@@ -7,6 +7,7 @@
 #include <string.h>
 
 enum {
+    FEW_CHUNKS = 8,
     LARGEST_GAP = 64 << 10, /* between chunks that one read covers */
     SMALL_READ = 128 << 10, /* is not worth aligning */
     MOST_RAW_BYTES =
@@ -33,9 +34,23 @@ static int compare_fetches(const void *a, const void *b)
     return order != 0 ? order : COMPARE(x->offset, y->offset);
 }
 
-static int plan_ranges(struct reader *reader, const struct fetch_list *wanted)
+/* A load of a few chunks is not worth the asking. */
+static bool are_in_memory(struct storage *storage, const struct fetch_list *wanted)
 {
-    uint64_t most = storage_traits(reader->request->storage)->read_bytes, raw_bytes = 0;
+    if (wanted->count < FEW_CHUNKS)
+        return false;
+    VEC_EACH (fetch, wanted) {
+        const struct pack_id *pack = &fetch->chunk->pack.id;
+        if ((fetch == wanted->items || pack_id_compare(pack, &fetch[-1].chunk->pack.id) != 0) &&
+            !storage_is_in_memory(storage, key_of_pack(*pack).text))
+            return false;
+    }
+    return true;
+}
+
+static int plan_ranges(struct reader *reader, const struct fetch_list *wanted, uint64_t most)
+{
+    uint64_t raw_bytes = 0;
     struct range *last = NULL;
     VEC_EACH (fetch, wanted) {
         const struct chunk *chunk = fetch->chunk;
@@ -198,13 +213,16 @@ static int read_range(void *arg, unsigned worker, size_t index)
 
 int reader_run(const struct read_request *request, struct fetch_list *wanted)
 {
-    unsigned workers = request->threads + storage_traits(request->storage)->concurrency;
+    const ckpt_backend_traits *traits = storage_traits(request->storage);
+    VEC_SORT(wanted, compare_fetches);
+    bool is_warm = are_in_memory(request->storage, wanted);
+    unsigned workers =
+        is_warm && request->threads ? request->threads : request->threads + traits->concurrency;
     struct reader reader = {.request = request,
                             .scratches = mem_alloc(workers, sizeof(struct scratch))};
     if (!reader.scratches)
         return CKPT_ENOMEM;
-    VEC_SORT(wanted, compare_fetches);
-    int rc = plan_ranges(&reader, wanted);
+    int rc = plan_ranges(&reader, wanted, is_warm ? CHUNK_BYTES : traits->read_bytes);
     if (rc == CKPT_OK)
         rc = parallel_for(reader.ranges.count, workers, read_range, &reader);
     for (unsigned i = 0; i < workers; i++)

@@ -2,7 +2,8 @@
  *
  * Each thread reads a range and then decodes it, and there are more threads than cores, so some
  * reads are always in flight. A chunk is decoded and checked in the thread's own memory, which
- * stays in the cache, so its destination is written once and never with bad bytes. */
+ * stays in the cache, so its destination is written once and never with bad bytes. Packs in the
+ * page cache need no waiting, so they get a thread for each core, and reads that fit its cache. */
 #ifndef ENGINE_PIPELINE_READER_H
 #define ENGINE_PIPELINE_READER_H
 

@@ -54,7 +54,7 @@ const struct command verify_command = {
     .fewest = 1,
     .most = 2,
     .options = TAKES(FORCE),
-    .summary = "Check stored bytes against their SHA-256",
+    .summary = "Check stored bytes against their hashes",
     .details = "Without a checkpoint, it checks the whole store and its log. Damage is listed by\n"
                "checkpoint and tensor, recorded in the store, and gives exit status 1.",
     .example = "ckpts sft@best",

@@ -142,7 +142,8 @@ typedef struct ckpt_backend_ops {
      * The text lasts until close. */
     int (*fetch)(void *self, const char *key, const char **path, const ckpt_call *call);
 
-    /* Nonzero if the cache has a copy, good or bad. */
+    /* Nonzero if the cache has a copy, good or bad. With CKPT_CAP_FILESYSTEM, if the kernel has all
+     * of it in memory. */
     unsigned (*is_cached)(void *self, const char *key);
 } ckpt_backend_ops;
 

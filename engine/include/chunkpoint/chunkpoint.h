@@ -208,8 +208,9 @@ enum {
 typedef struct ckpt_store_options {
     uint32_t struct_size;
     uint32_t flags;
-    uint32_t threads; /* for copying, hashing and coding; default: the cores, up to 8; at most 64
-                         are used */
+    /* For copying, hashing and coding; at most 64 are used. The default is one for each core, up to
+     * 8, where the ranks of a run on one host divide its cores unless they gather. */
+    uint32_t threads;
     /* The most buffer memory that one run's saves use, at least 16 MiB. A larger state holds the
      * caller until the rest fits. Default: one copy of the state, plus buffers for writing. */
     uint64_t staging_bytes;
@@ -880,7 +881,7 @@ typedef struct ckpt_gc_options {
  * bytes. */
 CKPT_API int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_options *options);
 
-/* Checks every chunk of a checkpoint against its SHA-256, or with NULL the whole store and its log.
+/* Checks every chunk of a checkpoint against its hashes, or with NULL the whole store and its log.
  * Damage is recorded in the store and gives CKPT_ECORRUPT; a mark is cleared if the bytes are back.
  * A check of the whole store also compares the catalog with the log, and rebuilds it with a warning
  * if they differ. Report, a row for each finding: run, step, id, entry, object, problem. */
@@ -921,9 +922,10 @@ CKPT_API int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *
 
 /* ---- Questions ---- */
 
-/* Compares two checkpoints from their manifests alone. Columns: name, kind, rank, change, bytes,
- * changed_bytes. `change` is "same", "changed", "added", "removed", "reshaped" (dtype or shape) or
- * "resharded" (cut differently, so some bytes cannot be compared; they count as changed). */
+/* Compares two checkpoints from their manifests, and reads only chunks that were stored apart under
+ * one checksum. Columns: name, kind, rank, change, bytes, changed_bytes. `change` is "same",
+ * "changed", "added", "removed", "reshaped" (dtype or shape) or "resharded" (cut differently, so
+ * some bytes cannot be compared; they count as changed). */
 CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to);
 
 /* Space by run, and in a last row whose run is null for the whole store. It counts only bytes that
