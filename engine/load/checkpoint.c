@@ -35,6 +35,7 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
     heartbeat_stop(&checkpoint->lease);
     heartbeat_stop(&checkpoint->mirror_lease);
     spread_close(&checkpoint->spread);
+    spool_free(checkpoint->spool);
     manifest_reader_close(&checkpoint->manifest);
     writer_set_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
@@ -255,7 +256,7 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolu
         const struct list_item *item = checkpoint_stored_item(*out);
         (*out)->run = run_retain(run);
         if (item)
-            chunk_cache_add_source(&run->cache, item->description.run, item->description.summary.id,
+            chunk_cache_add_source(&run->cache, item->description.run, &item->description.summary,
                                    item->save);
     }
     return rc;
@@ -294,6 +295,11 @@ int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
 const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)
 {
     return checkpoint ? &checkpoint->item->info : NULL;
+}
+
+uint64_t ckpt_checkpoint_read_bytes(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint ? checkpoint->read_bytes : 0;
 }
 
 size_t ckpt_checkpoint_count(const ckpt_checkpoint *checkpoint)

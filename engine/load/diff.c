@@ -24,10 +24,13 @@ static int compare_bytes(enum chunk_likeness *likeness, struct comparison *compa
                          const struct chunk *const chunks[2])
 {
     struct scratch *scratches = comparison->scratches;
-    for (size_t i = 0; i < 2; i++)
-        TRY(reader_fetch_one(comparison->storages[i], chunks[i], false, &scratches[i],
-                             &(struct meter){0}));
-    int order = memcmp(scratches[0].decoded.data, scratches[1].decoded.data, chunks[0]->raw_size);
+    for (size_t i = 0; i < 2; i++) {
+        TRY(pages_reserve(&scratches[i].raw, CHUNK_BYTES));
+        TRY(chain_read_one(scratches[i].raw.data, chunks[i],
+                           &(struct link_source){link_from_storage, comparison->storages[i],
+                                                 &scratches[i], &(struct meter){0}, NULL}));
+    }
+    int order = memcmp(scratches[0].raw.data, scratches[1].raw.data, chunks[0]->raw_size);
     *likeness = order == 0 ? CHUNKS_ARE_SAME : CHUNKS_DIFFER;
     return CKPT_OK;
 }

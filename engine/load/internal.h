@@ -5,8 +5,8 @@
 #include "engine/load/checkpoint.h"
 #include "engine/load/load.h"
 #include "engine/nodes/spread.h"
+#include "engine/pipeline/chains.h"
 #include "engine/pipeline/manifest_reader.h"
-#include "engine/pipeline/reader.h"
 #include "engine/run/resolve.h"
 #include "engine/store/heartbeat.h"
 
@@ -26,6 +26,9 @@ struct ckpt_checkpoint {
      * parts that are not on that disk. */
     struct spread spread;
     struct heartbeat mirror_lease;
+    bool is_resumed; /* so its loads read the store, whatever their destinations hold */
+    _Atomic(struct spool *) spool; /* of what has been prefetched, or NULL */
+    _Atomic uint64_t read_bytes;
 };
 
 static inline bool checkpoint_is_spread(const ckpt_checkpoint *checkpoint)
@@ -67,6 +70,8 @@ struct ckpt_load {
     struct arena arena;
     VEC(struct target) targets;
     struct failure refused;
+    bool judges;     /* what its destinations hold: see held.h */
+    bool prefetches; /* and so writes nothing to them */
     struct device_context device_context;
     struct to_device *to_device;
     struct fetch_list wanted;
@@ -76,6 +81,9 @@ struct ckpt_load {
     VEC(struct location) damaged;
     struct fetch_list lost; /* damaged here, and to be read from the mirror */
 };
+
+int load_and_wait(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
+                  bool prefetches);
 
 /* Fills the targets on this thread. */
 int load_fill(ckpt_load *load, struct meter *meter);
@@ -94,7 +102,10 @@ int load_plan(ckpt_load *load);
 int load_deliver(ckpt_load *load, const struct fetch *fetch, const uint8_t *raw);
 
 /* For a bad chunk on another rank's disk: the mirror may have a good one. */
-int load_note_lost(ckpt_load *load, const struct fetch *fetch);
+int load_note_lost(ckpt_load *load, const struct fetch *fetch, struct pack_id pack);
+
+/* For reading its chunks from its own store. */
+struct read_request load_request(ckpt_load *load);
 
 /* Reads the chunks that are still listed, unless `status` is a failure, and ends the load. */
 int load_finish(ckpt_load *load, int status);

@@ -3,12 +3,17 @@
 #include "engine/load/internal.h"
 
 #include "base/pool.h"
+#include "engine/load/held.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/sync/find_chunk.h"
 
 #include <inttypes.h>
 #include <unistd.h>
+
+enum {
+    DEFAULT_SPOOL_BYTES = 1 << 30
+};
 
 int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
 {
@@ -152,7 +157,7 @@ static int want_chunks(struct fetch_list *wanted, struct piece_pair *pair)
         const struct chunk *chunk = &piece->chunks[i];
         struct overlap overlap = overlap_begin(&from, local, chunk->raw_size, &to);
         if (overlap_next(&overlap))
-            TRY(VEC_PUSH(wanted, (struct fetch){chunk, pair, local}));
+            TRY(VEC_PUSH(wanted, (struct fetch){.chunk = chunk, .context = pair, .local = local}));
     }
     return CKPT_OK;
 }
@@ -184,11 +189,16 @@ int load_plan(ckpt_load *load)
 {
     VEC_EACH (target, &load->targets)
         TRY(plan_target(load, target));
-    return CKPT_OK;
+    TRY(load->judges ? held_judge(load, &load->wanted) : CKPT_OK);
+    return load->judges ? held_judge(load, &load->elsewhere) : CKPT_OK;
 }
 
 int load_deliver(ckpt_load *load, const struct fetch *fetch, const uint8_t *raw)
 {
+    if (load->prefetches)
+        return CKPT_OK;
+    if (load->judges)
+        held_note(load, fetch, raw);
     const struct piece_pair *pair = fetch->context;
     struct walker from, to;
     walker_init(&from, &pair->from->entry, &pair->from->region);
@@ -205,11 +215,11 @@ static int take_chunk(void *load, const struct fetch *fetch, const uint8_t *stor
     return load_deliver(load, fetch, raw);
 }
 
-static int fail_at(const struct fetch *fetch)
+static int fail_at(const struct fetch *fetch, struct pack_id pack)
 {
     const struct piece_pair *pair = fetch->context;
     return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
-                       key_of_pack(fetch->chunk->pack.id).text);
+                       key_of_pack(pack).text);
 }
 
 /* The other store that may have a checkpoint's chunks. */
@@ -219,10 +229,10 @@ static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
     return remote == checkpoint->store ? NULL : remote;
 }
 
-int load_note_lost(ckpt_load *load, const struct fetch *fetch)
+int load_note_lost(ckpt_load *load, const struct fetch *fetch, struct pack_id pack)
 {
     pthread_mutex_lock(&load->lock);
-    int rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *fetch) : fail_at(fetch);
+    int rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *fetch) : fail_at(fetch, pack);
     pthread_mutex_unlock(&load->lock);
     return rc;
 }
@@ -233,13 +243,13 @@ static int note_damage(void *arg, const struct fetch *fetch, struct location loc
     pthread_mutex_lock(&load->lock);
     int rc = VEC_PUSH(&load->damaged, location);
     pthread_mutex_unlock(&load->lock);
-    return rc == CKPT_OK ? load_note_lost(load, fetch) : rc;
+    return rc == CKPT_OK ? load_note_lost(load, fetch, location.pack) : rc;
 }
 
 static int fail_in_mirror(void *arg, const struct fetch *fetch, struct location location)
 {
-    (void)arg, (void)location;
-    return fail_within(fail_at(fetch), "the mirror");
+    (void)arg;
+    return fail_within(fail_at(fetch, location.pack), "the mirror");
 }
 
 struct mirror_read {
@@ -249,19 +259,34 @@ struct mirror_read {
     struct scratch scratches[MAX_THREADS];
 };
 
+/* Of a chain, only some links may be damaged here. */
+static int read_link_anywhere(const struct link_source *source, const struct chunk *stored)
+{
+    const struct mirror_read *read = source->arg;
+    struct chunk chunk = *stored;
+    int rc = link_from_storage(source, stored);
+    return rc == CKPT_ECORRUPT
+               ? find_chunk(&chunk, read->remote, read->catalog, source->scratch, source->meter)
+               : rc;
+}
+
 static int read_chunk_from_mirror(void *arg, unsigned worker, size_t index)
 {
     struct mirror_read *read = arg;
-    const struct fetch *fetch = &read->load->lost.items[index];
+    ckpt_load *load = read->load;
+    const struct fetch *fetch = &load->lost.items[index];
     struct scratch *scratch = &read->scratches[worker];
-    struct chunk chunk = *fetch->chunk;
-    int rc = find_chunk(&chunk, read->remote, read->catalog, scratch, read->load->meter);
+    TRY(pages_reserve(&scratch->raw, CHUNK_BYTES));
+    int rc =
+        chain_read_one(scratch->raw.data, fetch->chunk,
+                       &(struct link_source){read_link_anywhere, load->checkpoint->store->storage,
+                                             scratch, load->meter, read});
     if (rc == CKPT_OK)
-        return load_deliver(read->load, fetch, scratch->decoded.data);
+        return load_deliver(load, fetch, scratch->raw.data);
     if (rc != CKPT_ECORRUPT)
         return fail_within(rc, "a chunk is damaged, and the mirror cannot be read");
     ckpt_error_set(CKPT_ECORRUPT, "a chunk is damaged, and the mirror has no good copy");
-    return fail_at(fetch);
+    return fail_at(fetch, chunk_link(fetch->chunk, 0)->pack.id);
 }
 
 static int read_from_mirror(ckpt_load *load)
@@ -290,16 +315,25 @@ static int read_from_mirror(ckpt_load *load)
     return CKPT_OK;
 }
 
+struct read_request load_request(ckpt_load *load)
+{
+    const ckpt_store *store = load->checkpoint->store;
+    return (struct read_request){.storage = store->storage,
+                                 .meter = load->meter,
+                                 .threads = store_threads(store),
+                                 .spool = load->checkpoint->spool,
+                                 .fills_spool = load->prefetches,
+                                 .take = take_chunk,
+                                 .damaged = note_damage,
+                                 .recall = held_recall,
+                                 .arg = load};
+}
+
 static int read_chunks(ckpt_load *load)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
-    struct read_request request = {.storage = checkpoint->store->storage,
-                                   .meter = load->meter,
-                                   .threads = store_threads(checkpoint->store),
-                                   .take = take_chunk,
-                                   .damaged = note_damage,
-                                   .arg = load};
-    TRY(reader_run(&request, &load->wanted));
+    struct read_request request = load_request(load);
+    TRY(chains_read(&request, &load->wanted));
     VEC_EACH (fetch, &load->elsewhere)
         if (checkpoint->spread.places[((const struct piece_pair *)fetch->context)->part].server !=
             RELAY_REMOTE)
@@ -307,7 +341,7 @@ static int read_chunks(ckpt_load *load)
     if (load->elsewhere.count > 0) {
         request.storage = checkpoint->run->mirror_store->storage;
         request.damaged = fail_in_mirror;
-        TRY(reader_run(&request, &load->elsewhere));
+        TRY(chains_read(&request, &load->elsewhere));
     }
     return load->lost.count > 0 ? read_from_mirror(load) : CKPT_OK;
 }
@@ -315,14 +349,16 @@ static int read_chunks(ckpt_load *load)
 void load_remember(const ckpt_checkpoint *checkpoint, struct uid source, const struct fetch *fetch)
 {
     const struct stored_piece *piece = ((const struct piece_pair *)fetch->context)->from;
-    chunk_cache_add_chunk(&checkpoint->run->cache, source, fetch->chunk,
-                          chunk_position(&piece->entry, &piece->region, fetch->local));
+    if (fetch->held_links == 0) /* or its base has not been read */
+        chunk_cache_add_chunk(&checkpoint->run->cache, source, fetch->chunk,
+                              chunk_position(&piece->entry, &piece->region, fetch->local));
 }
 
 int load_finish(ckpt_load *load, int status)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
     int rc = to_device_finish(load->to_device, status == CKPT_OK ? read_chunks(load) : status);
+    checkpoint->read_bytes += load->meter->read_bytes;
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
         return damage_report(checkpoint->store, checkpoint_stored_item(checkpoint),
                              load->damaged.items, load->damaged.count, true);
@@ -351,7 +387,17 @@ static int fill_targets(ckpt_op *op, void *arg)
     return load_fill(arg, op_meter(op));
 }
 
-int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
+static int make_spool(ckpt_checkpoint *checkpoint)
+{
+    uint64_t budget = checkpoint->store->options.staging_bytes;
+    struct spool *made, *none = NULL;
+    TRY(spool_new(&made, budget ? budget : DEFAULT_SPOOL_BYTES));
+    if (!atomic_compare_exchange_strong(&checkpoint->spool, &none, made))
+        spool_free(made);
+    return CKPT_OK;
+}
+
+static int submit(ckpt_op **op, ckpt_load *load, bool prefetches)
 {
     if (op)
         *op = NULL;
@@ -359,6 +405,10 @@ int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
     TRY(checkpoint_check(load->checkpoint));
     int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
     ckpt_store *store = load->checkpoint->store;
+    load->judges = !load->checkpoint->is_resumed;
+    load->prefetches = prefetches;
+    if (rc == CKPT_OK && prefetches)
+        rc = make_spool(load->checkpoint);
     if (rc == CKPT_OK)
         rc = to_device_begin(&load->to_device, &store->shelf, &load->device_context,
                              store->options.timeout_ms);
@@ -368,16 +418,32 @@ int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
     return rc;
 }
 
-int ckpt_checkpoint_load(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
+int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
+{
+    return submit(op, load, false);
+}
+
+int ckpt_load_prefetch(ckpt_op **op, ckpt_load *load)
+{
+    return submit(op, load, true);
+}
+
+int load_and_wait(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
+                  bool prefetches)
 {
     ckpt_load *load;
     TRY(ckpt_load_begin(&load, checkpoint));
     ckpt_load_add(load, pieces, count); /* submitting returns its failure */
     ckpt_op *op;
-    TRY(ckpt_load_submit(&op, load));
+    TRY(submit(&op, load, prefetches));
     int rc = ckpt_op_wait(op, CKPT_FOREVER);
     ckpt_op_close(op);
     return rc;
+}
+
+int ckpt_checkpoint_load(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
+{
+    return load_and_wait(checkpoint, pieces, count, false);
 }
 
 int load_run_inline(ckpt_load *load, ckpt_op *op)

@@ -9,7 +9,8 @@ struct relayed_load {
     ckpt_load *load;
     struct meter meter;
     struct relay_wants wants;
-    struct fetch_list relayed;
+    struct fetch_list relayed, chained;
+    struct chain_batch *batch; /* while its links are what is wanted */
     struct failure own;
     struct scratch scratches[MAX_THREADS];
 };
@@ -31,13 +32,22 @@ static int take(void *arg, unsigned worker, const struct relay_want *want, const
     const struct fetch *fetch = want->context;
     const uint8_t *raw;
     TRY(reader_unpack(&raw, fetch->chunk, bytes, &relayed->scratches[worker]));
-    return load_deliver(relayed->load, fetch, raw);
+    return relayed->batch ? chain_batch_take(relayed->batch, fetch, raw)
+                          : load_deliver(relayed->load, fetch, raw);
 }
 
 static int note_damaged(void *arg, const struct relay_want *want)
 {
     const struct relayed_load *relayed = arg;
-    return want->is_part ? CKPT_ECORRUPT : load_note_lost(relayed->load, want->context);
+    if (want->is_part)
+        return CKPT_ECORRUPT;
+    const struct fetch *fetch = want->context;
+    if (!relayed->batch)
+        return load_note_lost(relayed->load, fetch, want->object);
+    struct chain_job *job = fetch->context;
+    return atomic_exchange(&job->has_failed, true)
+               ? CKPT_OK
+               : load_note_lost(relayed->load, job->fetch, want->object);
 }
 
 static int run_relay(struct relayed_load *relayed)
@@ -64,6 +74,7 @@ static int want_parts(bool **needed, struct relayed_load *relayed, const ckpt_pi
     TRY(ckpt_load_begin(&relayed->load, checkpoint));
     ckpt_load *load = relayed->load;
     load->meter = &relayed->meter;
+    load->judges = !checkpoint->is_resumed;
     TRY(ckpt_load_add(load, pieces, count));
     TRY(to_device_begin(&load->to_device, &checkpoint->store->shelf, &load->device_context,
                         checkpoint->store->options.timeout_ms));
@@ -88,6 +99,19 @@ static struct fetch_list *distant_chunks(const struct relayed_load *relayed)
                                                      : &relayed->load->wanted;
 }
 
+/* `fetch` is `whole`, or one of its links. */
+static int want_stored(struct relayed_load *relayed, const struct fetch *fetch,
+                       const struct fetch *whole)
+{
+    const struct piece_pair *pair = whole->context;
+    return VEC_PUSH(&relayed->wants,
+                    (struct relay_want){.object = fetch->chunk->pack.id,
+                                        .server = place_of(relayed->checkpoint, pair->part).server,
+                                        .offset = fetch->chunk->offset,
+                                        .size = fetch->chunk->stored_size,
+                                        .context = fetch});
+}
+
 static int want_chunks(struct relayed_load *relayed, bool *needed)
 {
     ckpt_checkpoint *checkpoint = relayed->checkpoint;
@@ -95,17 +119,13 @@ static int want_chunks(struct relayed_load *relayed, bool *needed)
         needed[part] &= !manifest_reader_has_part(&checkpoint->manifest, part);
     TRY(load_read_other_parts(relayed->load, needed));
     TRY(load_plan(relayed->load));
+    if (checkpoint->spool)
+        return CKPT_OK;
     relayed->relayed = *distant_chunks(relayed);
     *distant_chunks(relayed) = (struct fetch_list){0};
-    VEC_EACH (fetch, &relayed->relayed) {
-        const struct piece_pair *pair = fetch->context;
-        TRY(VEC_PUSH(&relayed->wants,
-                     (struct relay_want){.object = fetch->chunk->pack.id,
-                                         .server = place_of(checkpoint, pair->part).server,
-                                         .offset = fetch->chunk->offset,
-                                         .size = fetch->chunk->stored_size,
-                                         .context = fetch}));
-    }
+    TRY(chains_set_apart(&relayed->chained, &relayed->relayed));
+    VEC_EACH (fetch, &relayed->relayed)
+        TRY(want_stored(relayed, fetch, fetch));
     return CKPT_OK;
 }
 
@@ -123,6 +143,84 @@ static int take_back(struct relayed_load *relayed)
     return CKPT_OK;
 }
 
+/* ---- Chains ---- */
+
+static int want_links(struct relayed_load *relayed, const struct fetch_list *links)
+{
+    VEC_EACH (link, links) {
+        const struct chain_job *job = link->context;
+        TRY(job->has_failed ? CKPT_OK : want_stored(relayed, link, job->fetch));
+    }
+    return CKPT_OK;
+}
+
+/* The rank reads all of a chain by itself if any link is left to it. */
+static int take_back_links(struct relayed_load *relayed)
+{
+    VEC_EACH (want, &relayed->wants) {
+        struct chain_job *job = ((const struct fetch *)want->context)->context;
+        if (want->is_left && !atomic_exchange(&job->has_failed, true))
+            TRY(VEC_PUSH(distant_chunks(relayed), *job->fetch));
+    }
+    return CKPT_OK;
+}
+
+static int relay_links(struct relayed_load *relayed, const struct fetch_list *links)
+{
+    struct failure *own = &relayed->own;
+    relayed->wants.count = 0;
+    if (own->status == CKPT_OK)
+        failure_keep(own, want_links(relayed, links));
+    TRY(run_relay(relayed));
+    if (own->status == CKPT_OK)
+        failure_keep(own, take_back_links(relayed));
+    return CKPT_OK;
+}
+
+static int end_batch(struct relayed_load *relayed)
+{
+    const ckpt_checkpoint *checkpoint = relayed->checkpoint;
+    VEC_EACH (job, &relayed->batch->jobs)
+        if (!job->has_failed && !checkpoint_is_spread(checkpoint))
+            load_remember(checkpoint, checkpoint->item->save, job->fetch);
+    return chain_batch_end(relayed->batch, &relayed->chained);
+}
+
+static int relay_batches(struct relayed_load *relayed)
+{
+    struct failure *own = &relayed->own;
+    struct chain_batch *batch = relayed->batch;
+    for (size_t next = 0;;) {
+        bool any = own->status == CKPT_OK && next < relayed->chained.count;
+        TRY(group_any(&relayed->checkpoint->run->group, &any));
+        if (!any)
+            return CKPT_OK;
+        if (own->status == CKPT_OK)
+            failure_keep(own, chain_batch_fill(batch, &relayed->chained, &next));
+        TRY(relay_links(relayed, &batch->deltas));
+        if (own->status == CKPT_OK)
+            failure_keep(own, chain_batch_update_held(batch));
+        TRY(relay_links(relayed, &batch->bases));
+        if (own->status == CKPT_OK)
+            failure_keep(own, end_batch(relayed));
+    }
+}
+
+static int relay_chains(struct relayed_load *relayed)
+{
+    struct read_request request =
+        relayed->load ? load_request(relayed->load) : (struct read_request){0};
+    struct chain_batch batch;
+    chain_batch_init(&batch, &request);
+    relayed->batch = &batch;
+    int rc = relay_batches(relayed);
+    relayed->batch = NULL;
+    chain_batch_free(&batch);
+    return rc;
+}
+
+/* ---- The whole of it ---- */
+
 static int run_steps(struct relayed_load *relayed, const ckpt_piece *pieces, size_t count)
 {
     struct failure *own = &relayed->own;
@@ -135,7 +233,7 @@ static int run_steps(struct relayed_load *relayed, const ckpt_piece *pieces, siz
     TRY(run_relay(relayed));
     if (own->status == CKPT_OK)
         failure_keep(own, take_back(relayed));
-    return CKPT_OK;
+    return relay_chains(relayed);
 }
 
 int load_relayed(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
@@ -148,6 +246,7 @@ int load_relayed(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t c
     ckpt_load_discard(relayed.load);
     VEC_FREE(&relayed.wants);
     VEC_FREE(&relayed.relayed);
+    VEC_FREE(&relayed.chained);
     for (size_t i = 0; i < COUNT_OF(relayed.scratches); i++)
         scratch_free(&relayed.scratches[i]);
     TRY(failure_raise(&together));

@@ -163,6 +163,7 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
 static int restore(struct resume_context *context, ckpt_checkpoint *checkpoint)
 {
     const ckpt_resume_options *options = &context->options;
+    checkpoint->is_resumed = true;
     TRY(resume_fit_check(checkpoint, options));
     return checkpoint_restore_together(checkpoint, options->pieces, options->piece_count,
                                        options->restore, options->restore_arg);

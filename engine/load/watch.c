@@ -27,6 +27,7 @@ struct ckpt_watch {
     /* The leader's. They belong to `waiting` while there is one. */
     struct map done;       /* ids that were given, or removed before they could be */
     struct map unloadable; /* by save, since a repair gives the same id a new one */
+    struct uid last_given;
     bool has_looked, ended;
     struct resolution next;
 };
@@ -66,6 +67,19 @@ static int consider(ckpt_watch *watch, const struct run_state *run,
     return list_add(watch->next.list, run, checkpoint);
 }
 
+/* It never goes back, and leaves older ones without a word. One that is damaged is named only if
+ * nothing newer can be given. */
+static int consider_newest(ckpt_watch *watch, const struct run_state *run)
+{
+    for (size_t i = run->checkpoints.count; !watch->next.list && i-- > 0;) {
+        const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
+        if (uid_equal(checkpoint->summary.id, watch->last_given))
+            break;
+        TRY(checkpoint_exists(checkpoint) ? consider(watch, run, checkpoint) : CKPT_OK);
+    }
+    return CKPT_OK;
+}
+
 /* Only the latest counts, so a run that is rolled back or trained further has not ended. */
 static bool has_reached_end(const ckpt_watch *watch, const struct run_state *run)
 {
@@ -85,7 +99,9 @@ static int look_for_next(void *arg, struct state *state)
         store_warn(watch->run->store, "%s", ckpt_error_message());
     struct run_state *run;
     TRY(state_find_run(&run, state, watch->run->name));
-    for (size_t i = 0; run && i < run->checkpoints.count; i++)
+    bool wants_newest = watch->options.flags & CKPT_WATCH_NEWEST;
+    TRY(run && wants_newest ? consider_newest(watch, run) : CKPT_OK);
+    for (size_t i = 0; run && !wants_newest && i < run->checkpoints.count; i++)
         TRY(consider(watch, run, &run->checkpoints.items[i]));
     watch->ended = run && has_reached_end(watch, run);
     watch->has_looked = true;
@@ -149,6 +165,11 @@ static int choose_next(struct resolution *resolution, ckpt_watch *watch, int64_t
 static int load(const ckpt_watch *watch, ckpt_checkpoint *checkpoint)
 {
     const ckpt_watch_options *options = &watch->options;
+    if (options->flags & CKPT_WATCH_NEWEST)
+        TRY(group_agree(&watch->run->group,
+                        options->piece_count > 0
+                            ? load_and_wait(checkpoint, options->pieces, options->piece_count, true)
+                            : CKPT_OK));
     return checkpoint_restore_together(checkpoint, options->pieces, options->piece_count,
                                        options->restore, options->restore_arg);
 }
@@ -175,8 +196,10 @@ static int look_for_removal(void *arg, struct state *state)
 static int take_note(struct attempt *tried)
 {
     ckpt_watch *watch = tried->watch;
-    if (tried->result.status == CKPT_OK)
+    if (tried->result.status == CKPT_OK) {
+        watch->last_given = tried->id;
         return map_mark(&watch->done, &tried->id, sizeof tried->id);
+    }
     if (tried->result.status == CKPT_ENOTFOUND)
         return log_look(&watch->run->store->log, look_for_removal, tried, NULL);
     store_warn(watch->run->store, "the watch passes over a checkpoint: %s", tried->result.message);
@@ -249,6 +272,12 @@ static int configure(ckpt_watch *watch, const ckpt_watch_options *given)
 {
     ckpt_watch_options *options = &watch->options;
     TRY(options_copy(options, sizeof *options, given, "ckpt_watch_options"));
+    TRY(flags_check(options->flags, CKPT_WATCH_NEWEST));
+    if ((options->flags & CKPT_WATCH_NEWEST) &&
+        (run_gathers(watch->run) || run_has_nodes(watch->run)))
+        return fail(CKPT_EUNSUPPORTED,
+                    "to follow the newest checkpoint, every rank must see one store: open the run "
+                    "without a gather, and if it is on several disks, in its mirror");
     if (options->from_step < 0 || options->idle_ms < 0 || options->poll_ms < 0)
         return fail(CKPT_EINVAL, "a watch's first step and its times cannot be negative");
     options->poll_ms = options->poll_ms ? (int64_t)min_u64((uint64_t)options->poll_ms, INT32_MAX)

@@ -96,6 +96,17 @@ int assembly_add_replica(struct assembly *assembly, uint32_t rank, const struct 
                : entry_fail_differing(replica->name, first->rank, rank);
 }
 
+static void extend_reach(struct summary *summary, const struct stored_piece *piece)
+{
+    for (const struct chunk *chunk = piece->chunks;
+         chunk && chunk < piece->chunks + piece->chunk_count; chunk++)
+        if (chunk->chain)
+            summary->reach =
+                max_u64(summary->reach,
+                        (uint64_t)summary->step + 1 -
+                            min_u64((uint64_t)summary->step, (uint64_t)chunk->chain->since_step));
+}
+
 static int add_part(struct assembly *assembly, uint32_t rank, const struct part *part)
 {
     const struct root *root = &assembly->root;
@@ -114,8 +125,10 @@ static int add_part(struct assembly *assembly, uint32_t rank, const struct part 
     for (size_t i = 0; i < part->replica_count; i++)
         TRY(assembly_add_replica(assembly, rank, &part->replicas[i]));
     assembly->balance += part->balance;
-    for (size_t i = 0; i < part->piece_count; i++)
+    for (size_t i = 0; i < part->piece_count; i++) {
         TRY(assembly_add_region(assembly, rank, &part->pieces[i].entry, &part->pieces[i].region));
+        extend_reach(&assembly->root.description.summary, &part->pieces[i]);
+    }
     for (size_t i = 0; i < part->pack_count; i++)
         TRY(VEC_PUSH(&assembly->packs, part->packs[i]));
     return part_add_digest(&assembly->digest, part);

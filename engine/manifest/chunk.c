@@ -45,7 +45,7 @@ struct uid chunk_id_by_content(const struct chunk *chunk)
     return id;
 }
 
-enum chunk_likeness chunk_compare(const struct chunk *a, const struct chunk *b)
+static enum chunk_likeness compare_rows(const struct chunk *a, const struct chunk *b)
 {
     if (a->raw_size != b->raw_size || !checksum_equal(a->check, b->check))
         return CHUNKS_DIFFER;
@@ -55,12 +55,46 @@ enum chunk_likeness chunk_compare(const struct chunk *a, const struct chunk *b)
     return uid_is_set(a->id) && uid_equal(a->id, b->id) ? CHUNKS_ARE_SAME : CHUNKS_MAY_BE_SAME;
 }
 
+enum chunk_likeness chunk_compare(const struct chunk *a, const struct chunk *b)
+{
+    enum chunk_likeness likeness = compare_rows(a, b);
+    if (likeness == CHUNKS_DIFFER || !a->chain || !b->chain || a->chain->count != b->chain->count)
+        return likeness;
+    for (size_t link = 0; link < a->chain->count; link++)
+        if (compare_rows(chunk_link(a, link), chunk_link(b, link)) != CHUNKS_ARE_SAME)
+            return CHUNKS_MAY_BE_SAME;
+    return CHUNKS_ARE_SAME;
+}
+
+struct chain *chain_copy(const struct chunk *chunk, size_t more_links, struct arena *arena)
+{
+    size_t count = chunk_link_count(chunk);
+    struct chain *copy =
+        arena_alloc(arena, 1, sizeof *copy + (count + more_links) * sizeof(struct link));
+    if (copy && chunk->chain) {
+        memcpy(copy, chunk->chain, sizeof *copy + count * sizeof(struct link));
+    } else if (copy) {
+        copy->links[copy->count++] = (struct link){*chunk, chunk->check};
+    }
+    return copy;
+}
+
+struct chunk chunk_of_chain(struct chain *chain)
+{
+    const struct chunk *base = &chain->links[0].stored;
+    return chain->count == 1 ? *base
+                             : (struct chunk){.check = chain->links[chain->count - 1].result,
+                                              .raw_size = base->raw_size,
+                                              .chain = chain};
+}
+
 void chunk_point_to(struct chunk *chunk, const struct chunk *same)
 {
     struct chunk own = *chunk;
     *chunk = *same;
     chunk->sha256 = chunk_has_sha256(&own) ? own.sha256 : chunk->sha256;
     chunk->id = uid_is_set(own.id) ? own.id : chunk->id;
+    chunk->is_delta = own.is_delta;
 }
 
 struct checksum chunk_position(const ckpt_entry *entry, const struct region *region, uint64_t local)
@@ -81,6 +115,13 @@ static int compare_locations(const void *a, const void *b)
     const struct chunk *x = *(const struct chunk *const *)a, *y = *(const struct chunk *const *)b;
     int order = pack_id_compare(&x->pack.id, &y->pack.id);
     return order != 0 ? order : COMPARE(x->offset, y->offset);
+}
+
+int chunk_list_add_links(struct chunk_list *links, const struct chunk *chunk)
+{
+    for (size_t link = 0; link < chunk_link_count(chunk); link++)
+        TRY(VEC_PUSH(links, chunk_link(chunk, link)));
+    return CKPT_OK;
 }
 
 int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks)

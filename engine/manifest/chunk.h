@@ -10,7 +10,8 @@
 #include "engine/tensor/tiling.h"
 
 enum {
-    CHUNK_BYTES = 1 << 20
+    CHUNK_BYTES = 1 << 20,
+    CHAIN_MOST_LINKS = 64
 };
 
 struct chunk {
@@ -21,7 +22,40 @@ struct chunk {
     uint32_t codec;
     uint32_t offset, stored_size;
     struct pack_ref pack;
+    bool is_delta; /* it is a link of a chain, and not the first */
+    /* If it is stored as this, it has only a checksum and a raw size beside. */
+    struct chain *chain;
 };
+
+/* The links are stored chunks like any other, so what deals in stored bytes need not know of
+ * chains. */
+struct link {
+    struct chunk stored;
+    struct checksum result; /* of the chunk's bytes, once this has been applied */
+};
+
+/* A whole chunk, its base, and the deltas that lead on from it. */
+struct chain {
+    int64_t since_step; /* no earlier checkpoint needs any of it as a chain */
+    uint32_t age;       /* how many saves have had it */
+    uint32_t count;
+    struct link links[];
+};
+
+/* A chunk without a chain is its own only link. */
+static inline size_t chunk_link_count(const struct chunk *chunk)
+{
+    return chunk->chain ? chunk->chain->count : 1;
+}
+
+static inline struct chunk *chunk_link(const struct chunk *chunk, size_t link)
+{
+    return chunk->chain ? &chunk->chain->links[link].stored : (struct chunk *)chunk;
+}
+
+/* The links of any chunk, with room for some more; or NULL. */
+struct chain *chain_copy(const struct chunk *chunk, size_t more_links, struct arena *arena);
+struct chunk chunk_of_chain(struct chain *chain);
 
 static inline struct location chunk_location(const struct chunk *chunk)
 {
@@ -68,6 +102,8 @@ struct chunk_list {
 struct pack_list {
     VEC_MEMBERS(struct pack_ref);
 };
+
+int chunk_list_add_links(struct chunk_list *links, const struct chunk *chunk);
 
 /* Adds the packs that the chunks lie in, with how much of each they use. It reorders the chunks. */
 int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks);

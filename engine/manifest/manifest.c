@@ -17,21 +17,42 @@ static int compare_pieces(const void *a, const void *b)
                                               : COMPARE(x->region.size, y->region.size);
 }
 
+static void encode_stored(struct buffer *out, const struct chunk *chunk,
+                          const struct pack_list *packs)
+{
+    buffer_put_u32(
+        out, (uint32_t)(packs_find(packs->items, packs->count, chunk->pack.id) - packs->items));
+    chunk_encode(out, chunk);
+    bool has_own_id = !uid_equal(chunk->id, chunk_id_by_content(chunk));
+    buffer_put_varint(out, has_own_id);
+    buffer_put(out, &chunk->id, has_own_id ? sizeof chunk->id : 0);
+}
+
+static void encode_chunk(struct buffer *out, const struct chunk *chunk,
+                         const struct pack_list *packs)
+{
+    const struct chain *chain = chunk->chain;
+    encode_stored(out, chunk_link(chunk, 0), packs);
+    buffer_put_varint(out, chunk_link_count(chunk) - 1);
+    if (!chain)
+        return;
+    for (const struct link *link = chain->links + 1; link < chain->links + chain->count; link++) {
+        encode_stored(out, &link->stored, packs);
+        buffer_put(out, &link->result, sizeof link->result);
+    }
+    buffer_put_varint(out, (uint64_t)chain->since_step);
+    buffer_put_varint(out, chain->age);
+}
+
 static void encode_piece(struct buffer *out, const struct stored_piece *piece,
-                         const struct pack_ref *packs, size_t count)
+                         const struct pack_list *packs)
 {
     entry_encode(out, &piece->entry);
     region_encode(out, &piece->entry, &piece->region);
     buffer_put_varint(out, piece->is_frozen);
     buffer_put_varint(out, piece->chunk_count);
-    for (size_t i = 0; i < piece->chunk_count; i++) {
-        const struct chunk *chunk = &piece->chunks[i];
-        buffer_put_u32(out, (uint32_t)(packs_find(packs, count, chunk->pack.id) - packs));
-        chunk_encode(out, chunk);
-        bool has_own_id = !uid_equal(chunk->id, chunk_id_by_content(chunk));
-        buffer_put_varint(out, has_own_id);
-        buffer_put(out, &chunk->id, has_own_id ? sizeof chunk->id : 0);
-    }
+    for (size_t i = 0; i < piece->chunk_count; i++)
+        encode_chunk(out, &piece->chunks[i], packs);
 }
 
 int part_encode(struct buffer *out, struct part *part)
@@ -42,7 +63,7 @@ int part_encode(struct buffer *out, struct part *part)
     int rc = CKPT_OK;
     for (size_t i = 0; i < part->piece_count; i++)
         for (size_t j = 0; rc == CKPT_OK && j < part->pieces[i].chunk_count; j++)
-            rc = VEC_PUSH(&chunks, &part->pieces[i].chunks[j]);
+            rc = chunk_list_add_links(&chunks, &part->pieces[i].chunks[j]);
     if (rc == CKPT_OK)
         rc = chunks_list_packs(&packs, &chunks);
     VEC_FREE(&chunks);
@@ -57,7 +78,7 @@ int part_encode(struct buffer *out, struct part *part)
     packs_encode(out, packs.items, packs.count);
     buffer_put_varint(out, part->piece_count);
     for (size_t i = 0; rc == CKPT_OK && i < part->piece_count; i++)
-        encode_piece(out, &part->pieces[i], packs.items, packs.count);
+        encode_piece(out, &part->pieces[i], &packs);
     buffer_put_varint(out, part->replica_count);
     for (size_t i = 0; i < part->replica_count; i++) {
         const struct replica *replica = &part->replicas[i];
@@ -70,6 +91,42 @@ int part_encode(struct buffer *out, struct part *part)
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
 
+static void decode_stored(struct cursor *in, struct chunk *chunk, const struct part *part)
+{
+    uint32_t pack = cursor_u32(in);
+    chunk_decode(in, chunk);
+    chunk->id = chunk_id_by_content(chunk);
+    if (in->version != 1 && cursor_varint(in, 1))
+        cursor_get(in, &chunk->id, sizeof chunk->id);
+    if (!cursor_require(in, pack < part->pack_count))
+        return;
+    chunk->pack = part->packs[pack];
+    cursor_require(in, (uint64_t)chunk->offset + chunk->stored_size <= chunk->pack.size);
+}
+
+/* A chain is spelled out in its chunk's place, so it can have no loop. */
+static void decode_chunk(struct cursor *in, struct chunk *chunk, struct part *part)
+{
+    decode_stored(in, chunk, part);
+    size_t deltas = in->version == 1 ? 0 : cursor_varint(in, CHAIN_MOST_LINKS - 1);
+    if (deltas == 0)
+        return;
+    struct chain *chain = chain_copy(chunk, deltas, &part->arena);
+    if (!chain) {
+        in->status = CKPT_ENOMEM;
+        return;
+    }
+    while (chain->count <= deltas) {
+        struct link *link = &chain->links[chain->count++];
+        decode_stored(in, &link->stored, part);
+        link->stored.is_delta = true;
+        cursor_get(in, &link->result, sizeof link->result);
+    }
+    chain->since_step = (int64_t)cursor_varint(in, INT64_MAX);
+    chain->age = (uint32_t)cursor_varint(in, INT32_MAX);
+    *chunk = chunk_of_chain(chain);
+}
+
 static void decode_piece(struct cursor *in, struct stored_piece *piece, struct part *part)
 {
     entry_decode(in, &piece->entry, &part->arena);
@@ -78,18 +135,9 @@ static void decode_piece(struct cursor *in, struct stored_piece *piece, struct p
     piece->chunks = cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &part->arena,
                                  sizeof(struct chunk));
     uint64_t covered = 0;
-    for (size_t i = 0; i < piece->chunk_count; i++) {
-        struct chunk *chunk = &piece->chunks[i];
-        uint32_t pack = cursor_u32(in);
-        chunk_decode(in, chunk);
-        chunk->id = chunk_id_by_content(chunk);
-        if (in->version != 1 && cursor_varint(in, 1))
-            cursor_get(in, &chunk->id, sizeof chunk->id);
-        if (!cursor_require(in, pack < part->pack_count))
-            return;
-        chunk->pack = part->packs[pack];
-        cursor_require(in, (uint64_t)chunk->offset + chunk->stored_size <= chunk->pack.size);
-        covered += chunk->raw_size;
+    for (size_t i = 0; i < piece->chunk_count && in->status == CKPT_OK; i++) {
+        decode_chunk(in, &piece->chunks[i], part);
+        covered += piece->chunks[i].raw_size;
     }
     cursor_require(in, covered == piece->region.size);
 }

@@ -214,7 +214,8 @@ enum {
     HAS_CLAIM = 1 << 7,
     IS_LATE = 1 << 8,
     IS_SHARE = 1 << 9,
-    ALL_FLAGS = (1 << 10) - 1
+    HAS_REACH = 1 << 10,
+    ALL_FLAGS = (1 << 11) - 1
 };
 
 void summary_encode(struct buffer *out, const struct summary *summary)
@@ -225,7 +226,8 @@ void summary_encode(struct buffer *out, const struct summary *summary)
         (uid_is_set(summary->lineage) ? HAS_LINEAGE : 0) |
         (uid_is_set(summary->fuller) ? HAS_FULLER : 0) | (summary->revision ? HAS_REVISION : 0) |
         (summary->claims_at_commit ? CLAIMS : 0) | (uid_is_set(summary->claim) ? HAS_CLAIM : 0) |
-        (summary->is_late ? IS_LATE : 0) | (summary_is_share(summary) ? IS_SHARE : 0);
+        (summary->is_late ? IS_LATE : 0) | (summary_is_share(summary) ? IS_SHARE : 0) |
+        (summary->reach ? HAS_REACH : 0);
     buffer_put(out, &summary->id, sizeof summary->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -248,6 +250,8 @@ void summary_encode(struct buffer *out, const struct summary *summary)
         buffer_put_varint(out, summary->share.part_count);
         buffer_put_varint(out, summary->share.balance);
     }
+    if (flags & HAS_REACH)
+        buffer_put_varint(out, summary->reach);
     buffer_put_text(out, summary->attachment);
     buffer_put_varint(out, (uint64_t)summary->step);
     buffer_put_varint(out, summary->generation);
@@ -291,6 +295,8 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
         cursor_get(in, &summary->claim, sizeof summary->claim);
     if (flags & IS_SHARE)
         decode_share(in, &summary->share);
+    if (flags & HAS_REACH)
+        summary->reach = cursor_varint(in, UINT64_MAX);
     summary->attachment = cursor_text(in, arena);
     summary->step = (int64_t)cursor_varint(in, INT64_MAX);
     summary->generation = cursor_varint(in, INT64_MAX);

@@ -43,6 +43,8 @@ struct summary {
     bool is_late;          /* a drain or a later job sent it to this mirror */
     int64_t created_ms;
     uint64_t logical_bytes, new_bytes;
+    /* A checkpoint at least this many steps earlier shares none of its chains. 0 if it has none. */
+    uint64_t reach;
     struct metric_set metrics;
 };
 

@@ -9,7 +9,7 @@ struct counted_checkpoint {
     bool exists, is_committed, is_whole_somewhere;
     bool *found; /* by share */
     uint32_t found_count;
-    uint64_t balance, new_bytes;
+    uint64_t balance, new_bytes, reach;
 };
 
 /* Who has a tag. Of two moves the later wins, and in any other tie the later checkpoint. */
@@ -57,6 +57,7 @@ static int count_share(struct tally *tally, struct counted_checkpoint *counted,
     counted->found_count++;
     counted->balance += share.balance;
     counted->new_bytes += summary->new_bytes;
+    counted->reach = max_u64(counted->reach, summary->reach);
     return CKPT_OK;
 }
 
@@ -311,6 +312,7 @@ static int list_merged(struct history_report *merged, const struct counting *cou
         if (!enters_history(counting, *counted))
             continue;
         summary->new_bytes = (*counted)->found ? (*counted)->new_bytes : summary->new_bytes;
+        summary->reach = max_u64(summary->reach, (*counted)->reach);
         if (is_whole(*counted) || !(*counted)->exists)
             summary->share = (struct node_share){0};
         TRY(VEC_PUSH(&merged->items, item));
@@ -329,6 +331,7 @@ static void describe_save(struct census_save *save, const struct tally *tally)
     save->is_whole = has_every_share(counted);
     save->is_balanced = counted->balance == 0;
     save->new_bytes = counted->new_bytes;
+    save->reach = counted->reach;
     save->metrics = counted->item.description.summary.metrics;
 }
 

@@ -19,12 +19,14 @@ enum {
 /* The manifest that a chunk was seen in. While that is live, so is the chunk. */
 struct cache_source {
     struct uid id, save;
+    int64_t step;
     char run[CKPT_MAX_LABEL_BYTES + 1];
 };
 
 struct cached_chunk {
     struct chunk chunk;
     struct uid save; /* of its cache source, or zero */
+    int64_t step;    /* likewise */
 };
 
 struct cached_chunk_list {
@@ -32,9 +34,11 @@ struct cached_chunk_list {
 };
 
 struct chunk_cache {
-    uint64_t turn; /* counts the owner's commits, and is its own */
+    uint64_t turn;    /* counts the owner's commits, and is its own */
+    bool keeps_bases; /* set by the owner at the start */
     pthread_mutex_t lock;
     struct map by_key, by_checksum;
+    struct map bases; /* the last under each key, whatever its checksum */
     VEC(struct cached_chunk *) all;
     struct cache_source sources[MAX_CACHE_SOURCES];
     size_t source_count;
@@ -48,18 +52,30 @@ void chunk_cache_free(struct chunk_cache *cache);
 void chunk_cache_drop_sources(struct chunk_cache *cache);
 
 /* These only save work later, so they cannot fail. One source too many clears the cache first. */
-void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
-                            struct uid save);
+void chunk_cache_add_source(struct chunk_cache *cache, const char *run,
+                            const struct summary *summary, struct uid save);
 void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk,
                            struct checksum key);
 
+/* Adds a chunk of the last source that is only for chunk_cache_find_base to find. */
+void chunk_cache_add_base(struct chunk_cache *cache, const struct chunk *chunk,
+                          struct checksum key);
+
 size_t chunk_cache_sources(struct chunk_cache *cache, struct cache_source out[MAX_CACHE_SOURCES]);
 
-/* Adds a copy of everything that it has. */
+int chunk_cache_each(struct chunk_cache *cache,
+                     int (*visit)(void *arg, const struct cached_chunk *cached), void *arg);
+
+/* Adds a copy of everything that it has, with the links of each chain in its place. */
 int chunk_cache_copy_chunks(struct chunk_cache *cache, struct cached_chunk_list *out);
 
-/* Finds a chunk that may be the same as `wanted`, under that key unless it is NULL. */
+/* Finds a chunk that may be the same as `wanted`, under that key unless it is NULL. A chain
+ * is copied into `arena`, under the cache's lock. */
 bool chunk_cache_find(struct chunk_cache *cache, const struct chunk *wanted,
-                      const struct checksum *key, struct cached_chunk *cached);
+                      const struct checksum *key, struct cached_chunk *cached, struct arena *arena);
+
+/* Gives the last chunk under `key`, always as a chain and with room for one more link. */
+bool chunk_cache_find_base(struct chunk_cache *cache, struct checksum key,
+                           struct cached_chunk *cached, struct arena *arena);
 
 #endif

@@ -17,6 +17,7 @@ void dedup_init(struct dedup *dedup, struct store_log *log, struct chunk_cache *
 static int check_cached_packs(struct dedup *dedup, struct cached_chunk_list *chunks,
                               struct chunk_list *rows)
 {
+    TRY(chain_limits_read(&dedup->chain_limits, dedup->cache));
     TRY(chunk_cache_copy_chunks(dedup->cache, chunks));
     VEC_EACH (cached, chunks)
         if (reuse_set_shows_live(dedup->reuse.reuse_set, cached->save))
@@ -39,6 +40,8 @@ int dedup_admit(struct dedup *dedup, const struct reuse_set *reuse_set)
 void dedup_free(struct dedup *dedup)
 {
     reuse_free(&dedup->reuse);
+    chain_limits_free(&dedup->chain_limits);
+    arena_free(&dedup->chains);
     map_free(&dedup->first_rows);
     map_free(&dedup->packs);
     pthread_mutex_destroy(&dedup->lock);
@@ -52,20 +55,41 @@ bool dedup_can_recall(struct dedup *dedup)
 
 static bool may_reuse_cached(struct dedup *dedup, const struct cached_chunk *cached)
 {
-    return dedup_can_recall(dedup) && reuse_set_shows_live(dedup->reuse.reuse_set, cached->save) &&
-           reuse_allows(&dedup->reuse, &cached->chunk);
+    const struct chunk *chunk = &cached->chunk;
+    if (!dedup_can_recall(dedup) || !reuse_set_shows_live(dedup->reuse.reuse_set, cached->save) ||
+        (chunk->chain && !chain_limits_allow(&dedup->chain_limits, chunk)))
+        return false;
+    for (size_t link = 0; link < chunk_link_count(chunk); link++)
+        if (!reuse_allows(&dedup->reuse, chunk_link(chunk, link)))
+            return false;
+    return true;
 }
 
 bool dedup_recall(struct dedup *dedup, struct chunk *chunk, struct checksum key)
 {
     struct cached_chunk cached;
-    if (!dedup->cache || !chunk_cache_find(dedup->cache, chunk, &key, &cached))
+    if (!dedup->cache || !chunk_cache_find(dedup->cache, chunk, &key, &cached, &dedup->chains))
         return false;
     chunk->id = cached.chunk.id;
     if (!may_reuse_cached(dedup, &cached))
         return false;
     chunk_point_to(chunk, &cached.chunk);
+    if (chunk->chain)
+        chunk->chain->age++;
     return true;
+}
+
+struct chain *dedup_find_base(struct dedup *dedup, const struct chunk *chunk,
+                              struct checksum position)
+{
+    struct cached_chunk cached;
+    if (!dedup->cache || !chunk_cache_find_base(dedup->cache, position, &cached, &dedup->chains) ||
+        cached.chunk.raw_size != chunk->raw_size || !may_reuse_cached(dedup, &cached))
+        return NULL;
+    struct chain *chain = cached.chunk.chain;
+    chain->since_step = chain->count == 1 ? cached.step : chain->since_step;
+    chain->age++;
+    return chain;
 }
 
 struct catalog_chunk chunk_for_catalog(const struct chunk *chunk)
@@ -168,7 +192,8 @@ static int search_cache(struct search *search)
 {
     struct dedup *dedup = search->dedup;
     struct cached_chunk cached;
-    if (!dedup->cache || !chunk_cache_find(dedup->cache, search->chunk, NULL, &cached) ||
+    if (!dedup->cache ||
+        !chunk_cache_find(dedup->cache, search->chunk, NULL, &cached, &dedup->chains) ||
         !may_reuse_cached(dedup, &cached))
         return CKPT_OK;
     if (dedup->cache_is_unread || chunk_compare(&cached.chunk, search->chunk) != CHUNKS_ARE_SAME)

@@ -8,6 +8,7 @@
 
 #include "catalog/catalog.h"
 #include "engine/log/log.h"
+#include "engine/pipeline/chain_limits.h"
 #include "engine/pipeline/meter.h"
 #include "engine/pipeline/reuse.h"
 #include "engine/pipeline/workspace.h"
@@ -19,6 +20,9 @@ struct dedup {
     atomic_bool ready;         /* `reuse` has its reuse set, and has checked the cache's packs */
 
     bool cache_is_unread; /* this process has neither written nor read what the cache lists */
+
+    struct chain_limits chain_limits;
+    struct arena chains; /* that the cache has given, under its lock */
 
     pthread_mutex_t lock;
     struct map first_rows; /* for dedup_find_twin */
@@ -36,6 +40,10 @@ bool dedup_can_recall(struct dedup *dedup);
 /* Given its checksum and size, completes a chunk from the one that the cache has under `key`. If
  * that may not be reused, it takes only its id. */
 bool dedup_recall(struct dedup *dedup, struct chunk *chunk, struct checksum key);
+
+/* What the cache last had at a chunk's position, as a chain that may gain a link; or NULL. */
+struct chain *dedup_find_base(struct dedup *dedup, const struct chunk *chunk,
+                              struct checksum position);
 
 /* For chunks that are stored already, and are to move. Sets `*twin` to an earlier one that is known
  * to be the same, or NULL. */

@@ -3,6 +3,7 @@
 #include "engine/pipeline/encoder.h"
 
 #include "base/pool.h"
+#include "engine/pipeline/deltas.h"
 #include "engine/pipeline/reader.h"
 
 static int raw_bytes(const uint8_t **raw, const struct planned_chunk *planned,
@@ -17,14 +18,23 @@ static int raw_bytes(const uint8_t **raw, const struct planned_chunk *planned,
                      planned->chunk->raw_size);
 }
 
+/* Deltas pay for weights in half precision or less, and seldom for what lies beside them. */
+static bool is_likely_base(const struct encoder *encoder, const struct planned_chunk *planned)
+{
+    return encoder->makes_deltas && deltas_suit(planned) &&
+           ckpt_dtype_bits(planned->from->entry.dtype) <= 16;
+}
+
 static int pack_chunk(struct encoder *encoder, const struct planned_chunk *planned,
                       const uint8_t *raw, struct scratch *scratch)
 {
     struct chunk *chunk = planned->chunk;
     const ckpt_entry *entry = &planned->from->entry;
-    enum pack_class pack_class = !reuse_suits(entry, chunk)                 ? PACK_CLASS_SINGLE_USE
-                                 : planned->from->flags & CKPT_PIECE_FROZEN ? PACK_CLASS_STEADY
-                                                                            : PACK_CLASS_CHANGING;
+    enum pack_class pack_class =
+        !reuse_suits(entry, chunk) ? PACK_CLASS_SINGLE_USE
+        : (planned->from->flags & CKPT_PIECE_FROZEN) || is_likely_base(encoder, planned)
+            ? PACK_CLASS_STEADY
+            : PACK_CLASS_CHANGING;
     if (!encoder->compress)
         return packer_add(
             encoder->packer, chunk,
@@ -71,6 +81,11 @@ static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
                       dedup_recall(encoder->dedup, chunk, planned_position(planned));
     if (planned->placed || !planned->own)
         return CKPT_OK;
+    TRY(encoder->makes_deltas
+            ? deltas_encode(encoder->dedup, encoder->packer, planned, raw, scratch)
+            : CKPT_OK);
+    if (planned->placed || planned->is_chained)
+        return CKPT_OK;
     TRY(needs_sha256(encoder, planned) ? chunk_add_sha256(chunk, raw) : CKPT_OK);
     int rc = store_once(encoder, planned, raw, scratch);
     twins_settle(&encoder->twins, planned);
@@ -116,17 +131,21 @@ static int encode_or_stop(void *arg, unsigned worker, size_t index)
 
 /* ---- Leaving old packs ---- */
 
-static bool lies_in_old_pack(const struct planned_chunk *planned)
+/* How many of its first links lie in the packs of earlier saves. */
+static size_t old_links(const struct planned_chunk *planned)
 {
-    return planned->placed || planned->twin == planned->chunk;
+    if (planned->is_chained)
+        return chunk_link_count(planned->chunk) - 1;
+    return planned->placed || planned->twin == planned->chunk ? chunk_link_count(planned->chunk)
+                                                              : 0;
 }
 
-static int list_reused(struct chunk_list *chunks, const struct plan *plan)
+static int list_reused(struct chunk_list *chunks, const struct encoder *encoder)
 {
     chunks->count = 0;
-    VEC_EACH (planned, &plan->chunks)
-        if (lies_in_old_pack(planned))
-            TRY(VEC_PUSH(chunks, planned->chunk));
+    VEC_EACH (planned, &encoder->plan->chunks)
+        for (size_t link = planned->has_moved; link < old_links(planned); link++)
+            TRY(VEC_PUSH(chunks, chunk_link(planned->chunk, link)));
     return CKPT_OK;
 }
 
@@ -135,8 +154,8 @@ static int take_moved(void *arg, const struct fetch *fetch, const uint8_t *store
 {
     (void)raw;
     const struct planned_chunk *planned = fetch->context;
-    return packer_add_stored(((struct encoder *)arg)->packer, planned->chunk, fetch->chunk, stored,
-                             PACK_CLASS_STEADY);
+    return packer_add_stored(((struct encoder *)arg)->packer, chunk_link(planned->chunk, 0),
+                             fetch->chunk, stored, PACK_CLASS_STEADY);
 }
 
 /* Without a ring the caller is still waiting, so its memory has the good bytes. */
@@ -145,7 +164,7 @@ static int replace_damaged(void *arg, const struct fetch *fetch, struct location
     struct encoder *encoder = arg;
     const struct planned_chunk *planned = fetch->context;
     TRY(reuse_note_damage(&encoder->dedup->reuse, location));
-    if (encoder->stage)
+    if (encoder->stage || planned->chunk->chain)
         return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&planned->from->entry).text,
                            key_of_pack(location.pack).text);
     struct scratch scratch = {0};
@@ -160,14 +179,16 @@ static int replace_damaged(void *arg, const struct fetch *fetch, struct location
 static int plan_moves(struct fetch_list *wanted, struct encoder *encoder)
 {
     VEC_EACH (planned, &encoder->plan->chunks) {
-        if (!lies_in_old_pack(planned) || reuse_allows(&encoder->dedup->reuse, planned->chunk))
+        struct chunk *whole = chunk_link(planned->chunk, 0);
+        if (old_links(planned) == 0 || reuse_allows(&encoder->dedup->reuse, whole))
             continue;
-        planned->placed = false;
-        TRY(dedup_find_twin(&planned->twin, encoder->dedup, planned->chunk));
+        planned->has_moved = true;
+        if (!planned->chunk->chain)
+            TRY(dedup_find_twin(&planned->twin, encoder->dedup, whole));
         if (planned->twin)
             continue;
-        encoder->meter->reused_bytes -= planned->chunk->raw_size;
-        const struct chunk *old = arena_copy(&encoder->plan->arena, planned->chunk, sizeof *old);
+        encoder->meter->reused_bytes -= planned->is_chained ? 0 : whole->raw_size;
+        const struct chunk *old = arena_copy(&encoder->plan->arena, whole, sizeof *old);
         TRY(old ? VEC_PUSH(wanted, (struct fetch){.chunk = old, .context = planned}) : CKPT_ENOMEM);
     }
     return CKPT_OK;
@@ -177,7 +198,7 @@ static int plan_moves(struct fetch_list *wanted, struct encoder *encoder)
  * copied from it, and checked on the way. */
 static int leave_refused_packs(struct encoder *encoder, struct chunk_list *reused)
 {
-    TRY(list_reused(reused, encoder->plan));
+    TRY(list_reused(reused, encoder));
     TRY(reuse_drop_sparse_packs(&encoder->dedup->reuse, reused, encoder->run));
     struct fetch_list wanted = {0};
     struct read_request moving = {.storage = encoder->dedup->reuse.log->storage,
@@ -190,7 +211,7 @@ static int leave_refused_packs(struct encoder *encoder, struct chunk_list *reuse
     if (rc == CKPT_OK && wanted.count > 0)
         rc = reader_run(&moving, &wanted);
     VEC_FREE(&wanted);
-    return rc == CKPT_OK ? list_reused(reused, encoder->plan) : rc;
+    return rc == CKPT_OK ? list_reused(reused, encoder) : rc;
 }
 
 int encoder_run(struct encoder *encoder)

@@ -12,7 +12,7 @@ struct encoder {
     struct packer *packer;
     struct workspace *workspace;
     struct meter *meter;
-    bool compress;
+    bool compress, makes_deltas;
     bool crosses_trust; /* the bytes come from elsewhere, or go to a remote store */
     const char *run;
 

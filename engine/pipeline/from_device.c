@@ -48,8 +48,9 @@ int from_device_prepare(struct from_device *from_device, struct stage *stage, in
         device_stream_close(&from_device->stream);
     size_t needed = stage->capacity + stage->window_bytes;
     if (needed > memory->size) {
-        /* Pinning takes seconds, so leave room for blobs that grow from one save to the next. */
-        size_t spare = copies ? stage->capacity / 64 + MIB : 0;
+        /* Pinning takes seconds, and a new ring has no bases, so leave room for blobs that grow
+         * from one save to the next. */
+        size_t spare = copies || stage->plan->keeps_bases ? stage->capacity / 64 + MIB : 0;
         device_stream_unpin(&from_device->stream);
         TRY(pages_reserve(memory, min_u64(needed + spare, stage->workspace->ring_limit)));
     }

@@ -3,7 +3,7 @@
 
 #include "base/pool.h"
 #include "engine/chunk/pack.h"
-#include "engine/pipeline/reader.h"
+#include "engine/pipeline/chains.h"
 
 struct integrity_check {
     struct storage *storage;
@@ -22,14 +22,17 @@ static int check_pack(void *arg, unsigned worker, size_t index)
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", key_of_pack(pack.id).text);
 }
 
-static int want_chunk(void *arg, const struct stored_piece *piece, struct chunk *chunk)
+static int want_chunk(void *arg, const struct stored_piece *piece, const struct chunk *chunk,
+                      uint64_t local)
 {
-    (void)piece;
+    (void)piece, (void)local;
     struct integrity_check *check = arg;
-    struct location location = chunk_location(chunk);
-    struct fetch_list *wanted =
-        map_get(check->suspects, &location, sizeof location) ? &check->first : &check->rest;
-    return VEC_PUSH(wanted, (struct fetch){.chunk = chunk});
+    bool is_suspect = false;
+    for (size_t link = 0; link < chunk_link_count(chunk); link++) {
+        struct location location = chunk_location(chunk_link(chunk, link));
+        is_suspect |= map_get(check->suspects, &location, sizeof location) != NULL;
+    }
+    return VEC_PUSH(is_suspect ? &check->first : &check->rest, (struct fetch){.chunk = chunk});
 }
 
 static int fail_at(void *arg, const struct fetch *fetch, struct location location)
@@ -46,14 +49,14 @@ static int check_manifest(struct integrity_check *integrity_check,
     TRY(parallel_for(integrity_check->packs.count,
                      storage_traits(integrity_check->storage)->concurrency, check_pack,
                      integrity_check));
-    TRY(manifest_reader_each_chunk(manifest, want_chunk, integrity_check));
+    TRY(manifest_reader_each_row(manifest, want_chunk, integrity_check));
     struct read_request check = {.storage = integrity_check->storage,
                                  .meter = integrity_check->meter,
                                  .threads = threads,
                                  .check_sha256 = true,
                                  .damaged = fail_at};
-    TRY(reader_run(&check, &integrity_check->first));
-    return reader_run(&check, &integrity_check->rest);
+    TRY(chains_read(&check, &integrity_check->first));
+    return chains_read(&check, &integrity_check->rest);
 }
 
 int integrity_check(const struct manifest_reader *manifest, const struct map *suspects,

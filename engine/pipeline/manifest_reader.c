@@ -144,16 +144,39 @@ int manifest_reader_piece(const struct stored_piece **piece, const struct manife
                 entry_label(&entry->entry).text);
 }
 
-int manifest_reader_each_chunk(const struct manifest_reader *manifest, chunk_visit_fn visit,
-                               void *arg)
+int manifest_reader_each_row(const struct manifest_reader *manifest, row_visit_fn visit, void *arg)
 {
     for (size_t rank = 0; rank < manifest->root.part_count; rank++) {
         const struct part *part = manifest->parts[rank];
-        for (size_t i = 0; part && i < part->piece_count; i++)
-            for (size_t j = 0; j < part->pieces[i].chunk_count; j++)
-                TRY(visit(arg, &part->pieces[i], &part->pieces[i].chunks[j]));
+        for (size_t i = 0; part && i < part->piece_count; i++) {
+            const struct stored_piece *piece = &part->pieces[i];
+            uint64_t local = 0;
+            for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size)
+                TRY(visit(arg, piece, &piece->chunks[j], local));
+        }
     }
     return CKPT_OK;
+}
+
+struct link_visitor {
+    chunk_visit_fn visit;
+    void *arg;
+};
+
+static int visit_links(void *arg, const struct stored_piece *piece, const struct chunk *chunk,
+                       uint64_t local)
+{
+    (void)local;
+    const struct link_visitor *visitor = arg;
+    for (size_t link = 0; link < chunk_link_count(chunk); link++)
+        TRY(visitor->visit(visitor->arg, piece, chunk_link(chunk, link)));
+    return CKPT_OK;
+}
+
+int manifest_reader_each_chunk(const struct manifest_reader *manifest, chunk_visit_fn visit,
+                               void *arg)
+{
+    return manifest_reader_each_row(manifest, visit_links, &(struct link_visitor){visit, arg});
 }
 
 int manifest_reader_list_packs(struct pack_list *packs, const struct manifest_reader *manifest)

@@ -43,7 +43,12 @@ bool manifest_reader_has_part(struct manifest_reader *manifest, uint32_t rank);
 int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *manifest,
                           const struct root_entry *entry, const struct tile *where);
 
-/* Calls `visit` for each chunk of the parts that have been read. */
+/* Calls `visit` for each chunk of the parts that have been read, with its offset in its piece. */
+typedef int (*row_visit_fn)(void *arg, const struct stored_piece *piece, const struct chunk *chunk,
+                            uint64_t local);
+int manifest_reader_each_row(const struct manifest_reader *manifest, row_visit_fn visit, void *arg);
+
+/* Likewise for each stored chunk that they need: in place of a chain, each of its links. */
 typedef int (*chunk_visit_fn)(void *arg, const struct stored_piece *piece, struct chunk *chunk);
 int manifest_reader_each_chunk(const struct manifest_reader *manifest, chunk_visit_fn visit,
                                void *arg);

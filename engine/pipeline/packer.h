@@ -21,6 +21,7 @@ enum pack_class {
     PACK_CLASS_CHANGING,
     PACK_CLASS_STEADY,     /* frozen, or unchanged since an earlier save */
     PACK_CLASS_SINGLE_USE, /* never reused */
+    PACK_CLASS_DELTA,
     PACK_CLASS_COUNT
 };
 

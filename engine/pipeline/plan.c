@@ -134,14 +134,15 @@ static int add_chunk(struct plan *plan, struct planned_chunk added, size_t *batc
 
 enum copy_priority {
     ON_HOST,
+    ON_HOST_LAST,
     PROMPT,
     DEFERRED
 };
 
-static enum copy_priority priority_of(const struct source *source)
+static enum copy_priority priority_of(const struct plan *plan, const struct source *source)
 {
     if (!source->view.on_device)
-        return ON_HOST;
+        return plan->keeps_bases && source->entry.kind != CKPT_TENSOR ? ON_HOST_LAST : ON_HOST;
     return source->flags & CKPT_PIECE_DEFERRED ? DEFERRED : PROMPT;
 }
 
@@ -149,7 +150,7 @@ static int cut_sources(struct plan *plan, enum copy_priority wanted)
 {
     size_t batch_bytes = BATCH_BYTES; /* so the first chunk starts a batch */
     VEC_EACH (source, &plan->sources) {
-        if (priority_of(source) != wanted)
+        if (priority_of(plan, source) != wanted)
             continue;
         uint64_t size = source->region.size, skew = grid_offset(source);
         source->chunk_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
@@ -175,6 +176,7 @@ static int cut_sources(struct plan *plan, enum copy_priority wanted)
 int plan_cut(struct plan *plan)
 {
     TRY(cut_sources(plan, ON_HOST));
+    TRY(cut_sources(plan, ON_HOST_LAST));
     plan->host_batches = plan->batches.count;
     TRY(cut_sources(plan, PROMPT));
     plan->prompt_batches = plan->batches.count;

@@ -2,6 +2,7 @@
 #ifndef ENGINE_PIPELINE_PLAN_H
 #define ENGINE_PIPELINE_PLAN_H
 
+#include "backends/storage.h"
 #include "engine/gpu/gpu.h"
 #include "engine/manifest/manifest.h"
 
@@ -27,17 +28,22 @@ struct source {
     /* Set by plan_cut: all its chunks, and the range of them that this rank writes. */
     struct chunk *chunks;
     size_t chunk_count, own_first, own_count;
+    atomic_bool lacks_deltas; /* the last that was tried did not pay */
 };
 
 /* One chunk of a source, and what has been done with it. */
 struct planned_chunk {
-    const struct source *from;
+    struct source *from;
     uint64_t local;
     struct chunk *chunk;
     bool own;           /* otherwise it is only hashed, to compare with the rank that writes it */
     bool hashed;        /* `chunk` has its checksum */
     bool placed;        /* and its location, from the chunk cache */
     bool is_settled;    /* see twins.h */
+    bool has_moved;     /* it, or its base, out of a pack that may not be reused */
+    bool is_dense;      /* the capture saw too many changes for a delta */
+    bool is_chained;    /* its last link is this save's */
+    ckpt_bytes delta;   /* if the capture made one */
     uint32_t staged_at; /* within its batch's room in the ring, or in the window */
     const uint8_t *staged; /* its bytes, once captured */
     /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the store had
@@ -67,6 +73,8 @@ struct plan {
     size_t host_batches, prompt_batches; /* where the first and the second kind end */
     struct device_context device_context;
     uint64_t own_bytes;
+    /* Set before plan_cut. Tensors then come first, so that they keep their places in the ring. */
+    bool keeps_bases;
 };
 
 /* Checks one of the caller's pieces and adds it, as held by this rank alone. */

@@ -19,6 +19,7 @@ struct range {
     const struct fetch *first;
     size_t count;
     uint64_t start, end;
+    bool is_spooled;
 };
 
 struct reader {
@@ -56,10 +57,14 @@ static int plan_ranges(struct reader *reader, const struct fetch_list *wanted, u
         const struct chunk *chunk = fetch->chunk;
         uint64_t end = (uint64_t)chunk->offset + chunk->stored_size;
         raw_bytes += chunk->raw_size;
-        if (!last || pack_id_compare(&last->first->chunk->pack.id, &chunk->pack.id) != 0 ||
+        bool is_spooled = spool_has(reader->request->spool, chunk);
+        if (!last || is_spooled || last->is_spooled ||
+            pack_id_compare(&last->first->chunk->pack.id, &chunk->pack.id) != 0 ||
             chunk->offset > last->end + LARGEST_GAP || end - last->start > most ||
             raw_bytes > MOST_RAW_BYTES) {
-            TRY(VEC_PUSH(&reader->ranges, (struct range){.first = fetch, .start = chunk->offset}));
+            TRY(VEC_PUSH(
+                &reader->ranges,
+                (struct range){.first = fetch, .start = chunk->offset, .is_spooled = is_spooled}));
             last = &reader->ranges.items[reader->ranges.count - 1];
             raw_bytes = chunk->raw_size;
         }
@@ -146,6 +151,13 @@ int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool ch
     return CKPT_OK;
 }
 
+static int hand_over(const struct read_request *request, const struct fetch *fetch,
+                     const uint8_t *stored, const uint8_t *raw)
+{
+    TRY(request->fills_spool ? spool_put(request->spool, fetch->chunk, stored) : CKPT_OK);
+    return request->take ? request->take(request->arg, fetch, stored, raw) : CKPT_OK;
+}
+
 /* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
 static int try_again(const struct read_request *request, const struct fetch *fetch)
 {
@@ -154,8 +166,8 @@ static int try_again(const struct read_request *request, const struct fetch *fet
                               request->meter);
     if (rc == CKPT_ECORRUPT)
         rc = request->damaged(request->arg, fetch, chunk_location(fetch->chunk));
-    else if (rc == CKPT_OK && request->take)
-        rc = request->take(request->arg, fetch, spare.stored.data, spare.decoded.data);
+    else if (rc == CKPT_OK)
+        rc = hand_over(request, fetch, spare.stored.data, spare.decoded.data);
     scratch_free(&spare);
     return rc;
 }
@@ -179,6 +191,14 @@ static bool same_chunk(const struct chunk *a, const struct chunk *b)
            memcmp(&a->sha256, &b->sha256, sizeof a->sha256) == 0;
 }
 
+static int read_spooled(size_t *got, struct spool *spool, const struct chunk *chunk,
+                        struct scratch *scratch)
+{
+    *got = chunk->stored_size;
+    TRY(pages_reserve(&scratch->stored, CHUNK_BYTES));
+    return spool_get(spool, chunk, scratch->stored.data);
+}
+
 static int read_range(void *arg, unsigned worker, size_t index)
 {
     struct reader *reader = arg;
@@ -187,8 +207,10 @@ static int read_range(void *arg, unsigned worker, size_t index)
     struct scratch *scratch = &reader->scratches[worker];
     uint64_t start = span->start;
     size_t got = 0;
-    int rc = read_span(&got, &start, span->end, request->storage, span->first->chunk->pack.id,
-                       scratch, request->meter, span->end - start >= SMALL_READ);
+    int rc = span->is_spooled
+                 ? read_spooled(&got, request->spool, span->first->chunk, scratch)
+                 : read_span(&got, &start, span->end, request->storage, span->first->chunk->pack.id,
+                             scratch, request->meter, span->end - start >= SMALL_READ);
     if (rc == CKPT_ENOTFOUND)
         return report_missing(request, span);
     TRY(rc);
@@ -203,8 +225,8 @@ static int read_range(void *arg, unsigned worker, size_t index)
         if (rc == CKPT_ECORRUPT) {
             raw = NULL;
             rc = try_again(request, fetch);
-        } else if (rc == CKPT_OK && request->take) {
-            rc = request->take(request->arg, fetch, stored, raw);
+        } else if (rc == CKPT_OK) {
+            rc = hand_over(request, fetch, stored, raw);
         }
         TRY(rc);
     }

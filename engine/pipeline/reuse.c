@@ -71,7 +71,8 @@ void reuse_free(struct reuse *reuse)
 
 bool reuse_suits(const ckpt_entry *entry, const struct chunk *chunk)
 {
-    return chunk->raw_size >= SMALLEST_REUSED_BYTES && !entry_is_description(entry);
+    return chunk->is_delta ||
+           (chunk->raw_size >= SMALLEST_REUSED_BYTES && !entry_is_description(entry));
 }
 
 static bool bars(const struct reuse *reuse, struct pack_id pack, uint32_t offset)
@@ -303,7 +304,14 @@ static int look_for_users(void *arg, struct state *state)
 int reuse_drop_sparse_packs(struct reuse *reuse, struct chunk_list *chunks, const char *run)
 {
     struct sparse_packs packs = {.run = run};
-    int rc = chunks_list_packs(&packs.packs, chunks);
+    struct chunk_list wholes = {0};
+    int rc = VEC_RESERVE(&wholes, chunks->count);
+    VEC_EACH (chunk, chunks)
+        if (rc == CKPT_OK && !(*chunk)->is_delta)
+            wholes.items[wholes.count++] = *chunk;
+    if (rc == CKPT_OK)
+        rc = chunks_list_packs(&packs.packs, &wholes);
+    VEC_FREE(&wholes);
     VEC_EACH (pack, &packs.packs)
         packs.left += !pack_is_well_used(pack);
     if (rc == CKPT_OK && packs.left > 0)

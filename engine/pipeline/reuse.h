@@ -79,7 +79,8 @@ int reuse_note_damage(struct reuse *reuse, struct location location);
 
 /* Given all the stored chunks that a save would reuse, disallows the packs of which they are under
  * two thirds, unless a checkpoint that outlasts the run's rotation needs that much. So the dead
- * bytes in a pack stay under half of the live ones, and no pack is ever rewritten. */
+ * bytes in a pack stay under half of the live ones, and no pack is ever rewritten. Packs
+ * of deltas are exempt, since each goes within a bounded number of saves. */
 int reuse_drop_sparse_packs(struct reuse *reuse, struct chunk_list *chunks, const char *run);
 
 /* For the end of a save: CKPT_ECORRUPT if a pack of these chunks has gone since it was checked. */

@@ -2,6 +2,7 @@
 #include "engine/pipeline/stage.h"
 
 #include "base/pool.h"
+#include "engine/pipeline/deltas.h"
 
 enum {
     STUCK_CHECK_MS = 100,
@@ -137,6 +138,9 @@ struct change_run {
 struct capture {
     struct stage *stage;
     struct change_run change_runs[MAX_THREADS];
+    bool has_bases; /* the ring has the last save's chunks where this one's are to go */
+    struct delta_capture deltas;
+    struct pages spares[MAX_THREADS];
 };
 
 static bool is_worth_hashing(struct change_run *change_run, uint64_t size)
@@ -154,9 +158,11 @@ static void note_hashed(struct change_run *change_run, uint64_t size, bool chang
     change_run->unhashed_allowance = min_u64(change_run->changed_bytes, MOST_UNHASHED_BYTES);
 }
 
-static int capture_chunk(struct stage *stage, size_t index, struct planned_chunk *planned,
-                         struct change_run *change_run)
+static int capture_chunk(struct capture *capture, unsigned worker, size_t index,
+                         struct planned_chunk *planned)
 {
+    struct stage *stage = capture->stage;
+    struct change_run *change_run = &capture->change_runs[worker];
     struct dedup *dedup = stage->dedup;
     size_t size = planned->chunk->raw_size;
     const uint8_t *direct = view_direct(&planned->from->view, planned->local);
@@ -171,8 +177,11 @@ static int capture_chunk(struct stage *stage, size_t index, struct planned_chunk
         if (planned->placed)
             return CKPT_OK;
     }
-    return view_read(&planned->from->view, planned->local, stage_place(stage, index, planned),
-                     size);
+    uint8_t *room = stage_place(stage, index, planned);
+    if (capture->has_bases && direct && deltas_suit(planned) &&
+        deltas_capture(&capture->deltas, planned, room, direct, &capture->spares[worker]))
+        return CKPT_OK;
+    return view_read(&planned->from->view, planned->local, room, size);
 }
 
 static int capture_batch(void *arg, unsigned worker, size_t index)
@@ -184,7 +193,7 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
     const struct batch *batch = &stage->plan->batches.items[index];
     for (size_t i = 0; i < batch->count; i++) {
         struct planned_chunk *planned = &stage->plan->chunks.items[batch->first + i];
-        int rc = capture_chunk(stage, index, planned, &capture->change_runs[worker]);
+        int rc = capture_chunk(capture, worker, index, planned);
         stage_fail(stage, rc);
         TRY(rc);
     }
@@ -192,12 +201,47 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int stage_capture(struct stage *stage)
+/* Zero if the ring is too small to hold all the chunks at once. */
+static struct checksum layout_of(const struct stage *stage)
 {
-    struct capture capture = {.stage = stage};
+    const struct plan *plan = stage->plan;
+    size_t count = plan->batches.count;
+    if (!plan->keeps_bases || count == 0 || stage->slots[count - 1].position >= stage->capacity)
+        return (struct checksum){0};
+    struct checksum layout = checksum_of(&stage->workspace->ring, sizeof(struct pages));
+    for (size_t index = 0; index < plan->host_batches; index++) {
+        const struct planned_chunk *planned = &plan->chunks.items[plan->batches.items[index].first];
+        for (size_t left = plan->batches.items[index].count; left > 0; left--, planned++) {
+            uint64_t place = stage->slots[index].position + planned->staged_at;
+            if (deltas_suit(planned))
+                layout = checksum_chain(checksum_chain(layout, planned_position(planned)),
+                                        checksum_of(&place, sizeof place));
+        }
+    }
+    return layout;
+}
+
+static bool ring_has_bases(struct stage *stage)
+{
+    struct workspace *workspace = stage->workspace;
+    struct checksum before = workspace->ring_layout;
+    workspace->ring_layout = layout_of(stage);
+    return !checksum_equal(before, (struct checksum){0}) &&
+           checksum_equal(before, workspace->ring_layout) &&
+           pages_reserve(&workspace->deltas, workspace->delta_bytes) == CKPT_OK;
+}
+
+int stage_capture(struct stage *stage, bool holds_training)
+{
+    struct capture capture = {
+        .stage = stage,
+        .has_bases = ring_has_bases(stage),
+        .deltas = {.workspace = stage->workspace, .holds_training = holds_training}};
     int rc =
         parallel_for(stage->plan->host_batches, stage->workspace->threads, capture_batch, &capture);
     set_and_notify(stage, &stage->encoding);
+    for (size_t i = 0; i < COUNT_OF(capture.spares); i++)
+        pages_free(&capture.spares[i]);
     return rc;
 }
 

@@ -36,7 +36,7 @@ int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
 void stage_free(struct stage *stage);
 
 /* Returns when the caller's host memory is no longer needed. A failure reaches the encoders too. */
-int stage_capture(struct stage *stage);
+int stage_capture(struct stage *stage, bool holds_training);
 
 /* For whatever else fills batches. There is never room once the stage has stopped. */
 bool stage_has_room(struct stage *stage, size_t index);

@@ -126,6 +126,39 @@ int deliver_overlap(struct to_device *to_device, const struct view *to, struct o
     return CKPT_OK;
 }
 
+/* The runs are of one chunk, which fits in a slot. */
+static int fetch_slot(struct to_device *to_device, size_t slot, const struct view *from,
+                      struct overlap overlap, uint8_t *bytes, uint64_t first)
+{
+    struct copy_batch batch = {.stream = &to_device->stream};
+    uint8_t *room = to_device->slots.data + slot * SLOT_BYTES, *next = room;
+    for (struct overlap run = overlap; overlap_next(&run); next += run.size)
+        TRY(copy_batch_read(&batch, from, run.to_local, next, run.size));
+    TRY(copy_batch_flush(&batch));
+    TRY(device_stream_mark(&to_device->stream, DEVICE_STREAM_FIRST_EVENT + slot));
+    TRY(device_stream_await(&to_device->stream, DEVICE_STREAM_FIRST_EVENT + slot));
+    for (; overlap_next(&overlap); room += overlap.size)
+        memcpy(bytes + (overlap.from_local - first), room, overlap.size);
+    return CKPT_OK;
+}
+
+int gather_overlap(struct to_device *to_device, const struct view *from, struct overlap overlap,
+                   uint8_t *bytes, uint64_t first)
+{
+    while (!from->on_device && overlap_next(&overlap))
+        TRY(view_read(from, overlap.to_local, bytes + (overlap.from_local - first), overlap.size));
+    if (!from->on_device)
+        return CKPT_OK;
+    TRY(to_device->stream.cuda->adopt_thread(to_device->stream.device));
+    size_t slot = to_device->turns++ % SLOTS;
+    pthread_mutex_lock(&to_device->locks[slot]);
+    int rc = to_device->failed ? CKPT_OK : fetch_slot(to_device, slot, from, overlap, bytes, first);
+    if (rc != CKPT_OK)
+        to_device->failed = true;
+    pthread_mutex_unlock(&to_device->locks[slot]);
+    return rc;
+}
+
 int to_device_finish(struct to_device *to_device, int status)
 {
     if (!to_device)

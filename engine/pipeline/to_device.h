@@ -20,6 +20,10 @@ int to_device_begin(struct to_device **to_device, to_device_shelf *shelf,
 int deliver_overlap(struct to_device *to_device, const struct view *to, struct overlap *overlap,
                     const uint8_t *bytes, uint64_t first, struct meter *meter);
 
+/* The reverse, for a view that is no stream. */
+int gather_overlap(struct to_device *to_device, const struct view *from, struct overlap overlap,
+                   uint8_t *bytes, uint64_t first);
+
 /* For the operation's thread. Waits for the copies, and returns `status` or else their failure. */
 int to_device_finish(struct to_device *to_device, int status);
 

@@ -5,7 +5,7 @@ enum {
     PACK_BYTES = 32 << 20,
     BOOKKEEPING_BYTES = 32 << 20,
     SCRATCH_BYTES = 6 << 20, /* what one thread's scratch comes to at most, with its coder */
-    /* One is filled for each of the packer's three pack classes, while another is written. */
+    /* One is filled for each of the packer's pack classes. */
     FEWEST_PACK_BUFFERS = 4
 };
 
@@ -24,6 +24,7 @@ void scratch_free(struct scratch *scratch)
     pages_free(&scratch->stored);
     pages_free(&scratch->decoded);
     pages_free(&scratch->raw);
+    pages_free(&scratch->base);
 }
 
 void workspace_init(struct workspace *workspace, uint64_t budget, unsigned threads,
@@ -48,9 +49,17 @@ void workspace_init(struct workspace *workspace, uint64_t budget, unsigned threa
                             workspace->pack_buffers * workspace->pack_bytes;
 }
 
+void workspace_make_room_for_deltas(struct workspace *workspace)
+{
+    unsigned given = (workspace->pack_buffers + 1 - FEWEST_PACK_BUFFERS) / 2;
+    workspace->pack_buffers -= given;
+    workspace->delta_bytes = given * workspace->pack_bytes;
+}
+
 void workspace_free(struct workspace *workspace)
 {
     pages_free(&workspace->ring);
+    pages_free(&workspace->deltas);
     for (size_t i = 0; i < COUNT_OF(workspace->packs); i++)
         pages_free(&workspace->packs[i]);
     for (size_t i = 0; i < COUNT_OF(workspace->scratches); i++)

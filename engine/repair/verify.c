@@ -3,7 +3,7 @@
 
 #include "base/table.h"
 #include "engine/chunk/pack.h"
-#include "engine/pipeline/reader.h"
+#include "engine/pipeline/chains.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/store/lookup.h"
@@ -56,15 +56,50 @@ static int count_good(void *arg, const struct fetch *fetch, const uint8_t *store
     return CKPT_OK;
 }
 
-static int note_bad(void *arg, const struct fetch *fetch, struct location barred)
+static int note_bad_at(void *arg, const struct fetch *fetch, struct location location)
 {
-    (void)barred; /* check_pack finds a missing pack too */
+    (void)fetch;
     struct inspection *inspection = arg;
-    struct location location = chunk_location(fetch->chunk);
     pthread_mutex_lock(&inspection->lock);
     int rc = note_problem(&inspection->verifier->chunks, &location, sizeof location);
     pthread_mutex_unlock(&inspection->lock);
+    return rc;
+}
+
+static int note_bad(void *arg, const struct fetch *fetch, struct location barred)
+{
+    (void)barred; /* check_pack finds a missing pack too */
+    int rc = note_bad_at(arg, fetch, chunk_location(fetch->chunk));
     return rc == CKPT_OK ? count_good(arg, fetch, NULL, NULL) : rc;
+}
+
+static int want_chain_if_new(void *arg, const struct stored_piece *piece, const struct chunk *chunk,
+                             uint64_t local)
+{
+    (void)piece, (void)local;
+    struct inspection *inspection = arg;
+    struct map *seen = &inspection->verifier->chunks;
+    if (!chunk->chain)
+        return CKPT_OK;
+    struct {
+        struct location last;
+        struct checksum result;
+    } key = {chunk_location(chunk_link(chunk, chunk->chain->count - 1)), chunk->check};
+    if (map_get(seen, &key, sizeof key))
+        return CKPT_OK;
+    TRY(map_mark(seen, &key, sizeof key));
+    return VEC_PUSH(&inspection->wanted, (struct fetch){.chunk = chunk});
+}
+
+/* Each link has been checked by itself. This shows that together they give their chunk. */
+static int check_chains(struct inspection *inspection, struct read_request check)
+{
+    check.check_sha256 = false;
+    check.take = NULL;
+    check.damaged = note_bad_at;
+    inspection->wanted.count = 0;
+    TRY(manifest_reader_each_row(&inspection->manifest, want_chain_if_new, inspection));
+    return chains_read(&check, &inspection->wanted);
 }
 
 /* Gives "" for a pack whose size and index are right. */
@@ -139,6 +174,7 @@ static int inspect(struct inspection *inspection, const struct list_item *item)
                                  .damaged = note_bad,
                                  .arg = inspection};
     TRY(reader_run(&check, &inspection->wanted));
+    TRY(check_chains(inspection, check));
     TRY(manifest_reader_each_chunk(&inspection->manifest, find_if_bad, inspection));
     for (size_t rank = 0; rank < inspection->manifest.root.part_count; rank++)
         for (size_t i = 0;

@@ -313,6 +313,13 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     return blind_survey_disks(run);
 }
 
+static void init_workspace(ckpt_run *run)
+{
+    store_init_workspace(run->store, &run->workspace);
+    if (store_saves_deltas(run->store))
+        workspace_make_room_for_deltas(&run->workspace);
+}
+
 static void divide_cores(void *arg, void *all, size_t size, uint32_t world_size)
 {
     (void)arg, (void)size;
@@ -329,7 +336,7 @@ static int share_cores(ckpt_run *run)
     run->store->cores = core_limits_least(&limits);
     if (run->options.mirror)
         run->options.mirror->cores = run->store->cores;
-    store_init_workspace(run->store, &run->workspace);
+    init_workspace(run);
     return CKPT_OK;
 }
 
@@ -360,7 +367,8 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     run->saved_at_ms = clock_steady_ms();
     chunk_cache_init(&run->cache);
     from_device_init(&run->from_device);
-    store_init_workspace(store, &run->workspace);
+    init_workspace(run);
+    run->cache.keeps_bases = store_saves_deltas(store);
     return CKPT_OK;
 }
 

@@ -30,8 +30,8 @@ static int provide_ring(ckpt_save *save, size_t limit)
     return rc;
 }
 
-/* A blocking save reads host memory in place. What it cannot reach there passes through a ring of
- * modest size. */
+/* A blocking save reads host memory in place, unless the ring is to keep it for the next save's
+ * deltas. What it cannot reach there passes through a ring of modest size. */
 int capture_lay_out(ckpt_save *save)
 {
     assert(save->state == SAVE_DESCRIBING);
@@ -42,9 +42,11 @@ int capture_lay_out(ckpt_save *save)
     }
     if (run_gathers(run))
         TRY(gather_assign(&save->gather, &save->plan));
+    save->plan.keeps_bases = store_saves_deltas(run->store) && run_is_job(run) && !run_gathers(run);
     TRY(plan_cut(&save->plan));
     size_t limit = run->workspace.ring_limit;
-    if (save->flags & CKPT_SAVE_BLOCKING) {
+    if ((save->flags & CKPT_SAVE_BLOCKING) &&
+        (!save->plan.keeps_bases || save->plan.device_context.cuda)) {
         if (!save->plan.device_context.cuda && !run_gathers(run)) {
             save->state = SAVE_IN_PLACE;
             return CKPT_OK;
@@ -83,7 +85,7 @@ static int capture_directly(ckpt_save *save)
         from_device_start(&run->from_device, &save->stage);
     TRY(start_writing(save));
     if (copies)
-        stage_capture(&save->stage);
+        stage_capture(&save->stage, !(save->flags & CKPT_SAVE_BLOCKING));
     /* A fence that fails has waited for the copy itself, so the save is valid. */
     if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
         op_join_work(run->in_flight, CKPT_FOREVER);

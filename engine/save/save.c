@@ -24,7 +24,8 @@ static int save_new(ckpt_save **out, ckpt_run *run)
     save->references = 1;
     save->run = run_retain(run);
     save->transaction.store = run->store;
-    dedup_init(&save->dedup, &run->store->log, run_is_job(run) ? &run->cache : NULL, NULL);
+    dedup_init(&save->dedup, &run->store->log,
+               run_is_job(run) || store_saves_deltas(run->store) ? &run->cache : NULL, NULL);
     return CKPT_OK;
 }
 

@@ -13,6 +13,7 @@
 #include "engine/repair/after_save.h"
 #include "engine/run/committed.h"
 #include "engine/run/resolve.h"
+#include "engine/save/import_bases.h"
 #include "engine/save/internal.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
@@ -50,6 +51,7 @@ static int write_packs(ckpt_save *save)
         .workspace = &run->workspace,
         .meter = save->transaction.meter,
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
+        .makes_deltas = store_saves_deltas(store),
         .crosses_trust =
             !run_is_job(run) || !(storage_traits(store->storage)->caps & CKPT_CAP_FILESYSTEM),
         .run = save->transaction.request.description.run,
@@ -295,7 +297,7 @@ static void remember_chunks(const ckpt_save *save)
     const struct summary *summary = &request->description.summary;
     run->cache.turn++;
     chunk_cache_clear(&run->cache);
-    chunk_cache_add_source(&run->cache, run->name, summary->id, request->save);
+    chunk_cache_add_source(&run->cache, run->name, summary, request->save);
     VEC_EACH (planned, &save->plan.chunks)
         if (planned->own)
             chunk_cache_add_chunk(&run->cache, request->save, planned->chunk,
@@ -313,6 +315,8 @@ int save_write(ckpt_save *save, ckpt_op *op)
     bool leads = run_leads_store(run);
     save->transaction.meter = save->dedup.reuse.meter = op_meter(op);
     op_meter(op)->total_bytes += save->plan.own_bytes;
+    if (request->purpose == SAVE_FOR_IMPORT && store_saves_deltas(run->store))
+        import_bases_find(run, request->description.summary.step, &op_meter(op)->cancel);
     int rc = leads ? lead(save) : follow(save);
     capture_stop(save);
     if (request->purpose != SAVE_FOR_SHARE) {

@@ -238,6 +238,30 @@ static unsigned fallback_reasons(const struct fallbacks *fallbacks, struct uid i
            (uid_equal(id, fallbacks->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
+/* One damaged base breaks every checkpoint of its chain, and so perhaps all that the rules keep.
+ * The oldest after the spare stays until the chains have left it behind too. */
+static void keep_spares(struct retention_result *result)
+{
+    struct retention_decision *latest = NULL, *spare = NULL, *next = NULL;
+    size_t kept = 0;
+    VEC_EACH (decision, &result->decisions) {
+        latest = decision->takes_no_slot ? latest : decision;
+        kept += (decision->reasons & (KEPT_BY_RULE | KEPT_AS_LATEST)) != 0;
+    }
+    if (!latest || latest->summary->reach == 0 || kept < 2 || result->policy.count == 0)
+        return;
+    for (size_t i = (size_t)(latest - result->decisions.items); !spare && i-- > 0;) {
+        struct retention_decision *earlier = &result->decisions.items[i];
+        int64_t apart = latest->summary->step - earlier->summary->step;
+        if (!earlier->takes_no_slot)
+            *(apart > 0 && (uint64_t)apart >= latest->summary->reach ? &spare : &next) = earlier;
+    }
+    if (spare)
+        spare->reasons |= KEPT_AS_SPARE;
+    if (next)
+        next->reasons |= KEPT_AS_NEXT_SPARE;
+}
+
 static int evaluate(struct retention_context context, const struct state *state)
 {
     struct retention_result *out = context.result;
@@ -271,6 +295,7 @@ static int evaluate(struct retention_context context, const struct state *state)
     }
     for (size_t i = 0; i < out->policy.count; i++)
         TRY(apply_rule(&context, i));
+    keep_spares(out);
     return CKPT_OK;
 }
 
@@ -310,7 +335,9 @@ void retention_explain(struct buffer *out, const struct retention_result *result
                                           "fallback: last before a rollback",
                                           "fallback: has parts that later saves lack",
                                           "fallback: diverged from the mirror's history",
-                                          "share: left to a job on all its nodes"};
+                                          "share: left to a job on all its nodes",
+                                          "spare: shares no chain with the latest",
+                                          "next spare"};
     const char *separator = "";
     for (size_t i = 0; i < result->policy.count; i++) {
         if (decision->rules[i / 64] >> i % 64 & 1) {

@@ -32,8 +32,10 @@ enum keep_reason {
     KEPT_BEFORE_FEWER_PARTS = 1 << 6,
     KEPT_AS_DIVERGED = 1 << 7,
     KEPT_AS_SHARE = 1 << 8, /* until a whole checkpoint has passed its step */
-    KEPT_BEFORE_NON_FINITE = 1 << 9,
-    KEPT_BY_RULE = 1 << 10
+    KEPT_AS_SPARE = 1 << 9,
+    KEPT_AS_NEXT_SPARE = 1 << 10,
+    KEPT_BEFORE_NON_FINITE = 1 << 11,
+    KEPT_BY_RULE = 1 << 12
 };
 
 struct retention_decision {

@@ -57,7 +57,8 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
 {
     TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
     TRY(flags_check(out->flags, CKPT_STORE_MUST_EXIST | CKPT_STORE_READ_ONLY |
-                                    CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE));
+                                    CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE |
+                                    CKPT_STORE_DELTAS));
     if (out->staging_bytes != 0 && out->staging_bytes < MIN_STAGING_BYTES)
         return fail(CKPT_EINVAL, "the staging budget must be at least %d MiB",
                     MIN_STAGING_BYTES >> 20);
@@ -161,6 +162,7 @@ void ckpt_store_close(ckpt_store *store)
         return;
     background_finish(store);
     to_device_free(store->shelf);
+    map_free(&store->noted_parts);
     catalog_free(store->catalog);
     mem_free(store->catalog_path);
     for (size_t i = 0; i < store->warning_count; i++)

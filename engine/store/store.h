@@ -2,6 +2,7 @@
 #ifndef ENGINE_STORE_STORE_H
 #define ENGINE_STORE_STORE_H
 
+#include "base/map.h"
 #include "catalog/catalog.h"
 #include "engine/log/log.h"
 #include "engine/pipeline/to_device.h"
@@ -28,7 +29,8 @@ struct ckpt_store {
     atomic_bool searched[UINT8_MAX + 1]; /* for roots that the log lacks, by their first byte */
     atomic_bool far_behind; /* the catalog could not catch up in the time that a save allows */
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock;   /* guards the rest */
+    struct map noted_parts; /* see load/held.h */
     struct catalog *catalog;
     char *catalog_path;
     char *warnings[MAX_WARNINGS];
@@ -36,6 +38,11 @@ struct ckpt_store {
     pthread_t background;
     bool background_started, background_busy, background_wanted;
 };
+
+static inline bool store_saves_deltas(const ckpt_store *store)
+{
+    return store->options.flags & CKPT_STORE_DELTAS;
+}
 
 unsigned store_threads(const ckpt_store *store);
 

@@ -149,7 +149,7 @@ static void recall_previous(struct copy *copy)
     const cancel_flag *cancel = &copy->transaction->meter->cancel;
     chunk_cache_clear(&copier->cache);
     chunk_cache_add_source(&copier->cache, previous->description.run,
-                           previous->description.summary.id, previous->save);
+                           &previous->description.summary, previous->save);
     reuse_set->live[0] = previous->save;
     reuse_set->live_count = 1;
     copy->dedup.cache_is_unread = true;
@@ -232,7 +232,9 @@ static int pack_stored(struct copy *copy, struct chunk_move *move, const struct 
 {
     TRY(chunk_add_sha256(move->chunk, raw));
     copy->transaction->meter->done_bytes += stored_chunk->raw_size;
-    enum pack_class pack_class = move->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
+    enum pack_class pack_class = stored_chunk->is_delta ? PACK_CLASS_DELTA
+                                 : move->is_steady      ? PACK_CLASS_STEADY
+                                                        : PACK_CLASS_CHANGING;
     return packer_add_stored(
         copy->packer, move->chunk, stored_chunk, stored,
         reuse_suits(&move->piece->entry, stored_chunk) ? pack_class : PACK_CLASS_SINGLE_USE);
@@ -456,8 +458,8 @@ static int write_copy(struct copy *copy)
     const struct save_request *request = &transaction->request;
     copier->cache.turn++;
     chunk_cache_clear(&copier->cache);
-    chunk_cache_add_source(&copier->cache, request->description.run,
-                           request->description.summary.id, request->save);
+    chunk_cache_add_source(&copier->cache, request->description.run, &request->description.summary,
+                           request->save);
     VEC_EACH (move, &copy->moves)
         if (chunk_move_has_arrived(move))
             chunk_cache_add_chunk(&copier->cache, request->save, move->chunk,

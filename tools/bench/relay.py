@@ -1,4 +1,4 @@
-"""A relay to a server on loopback. It holds each HTTP request back for a while, and counts bytes.
+"""A relay to a server on loopback. It delays HTTP requests, limits the rate, and counts bytes.
 
 Bytes are spliced inside the kernel, so it takes little from the cores that it shares."""
 
@@ -30,6 +30,20 @@ def pump(source: socket.socket, sink: socket.socket, before: Callable[[int], Non
     os.close(into)
 
 
+class Link:
+    """One direction of a link that all the connections share. A rate of 0 is no limit."""
+
+    def __init__(self, bits_a_second: float) -> None:
+        self.rate, self.free_at, self.lock = bits_a_second, 0.0, threading.Lock()
+
+    def carry(self, size: int) -> None:
+        if not self.rate:
+            return
+        with self.lock:
+            due = self.free_at = max(self.free_at, time.perf_counter()) + 8 * size / self.rate
+        time.sleep(max(0, due - time.perf_counter()))
+
+
 class Connection(socketserver.BaseRequestHandler):
     """The first bytes from the client after any from the server begin a new request."""
 
@@ -39,6 +53,7 @@ class Connection(socketserver.BaseRequestHandler):
     def asking(self, size: int) -> None:
         with self.server.lock:
             self.server.sent += size
+        self.server.up.carry(size)
         if self.answered:
             self.answered = False
             time.sleep(self.server.delay)
@@ -46,6 +61,7 @@ class Connection(socketserver.BaseRequestHandler):
     def answering(self, size: int) -> None:
         with self.server.lock:
             self.server.fetched += size
+        self.server.down.carry(size)
         self.answered = True
 
     def handle(self) -> None:
@@ -62,12 +78,15 @@ class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, endpoint: str, delay: float, address: str = "127.0.0.1") -> None:
+    def __init__(
+        self, endpoint: str, delay: float, address: str = "127.0.0.1", rate: float = 0
+    ) -> None:
         super().__init__((address, 0), Connection)
         self.target, self.delay = int(endpoint.rpartition(":")[2]), delay
         self.endpoint = f"http://{address}:{self.server_address[1]}"
         self.lock = threading.Lock()
         self.sent = self.fetched = 0
+        self.up, self.down = Link(rate), Link(rate)
 
 
 @contextmanager
@@ -80,5 +99,5 @@ def serving(server: Relay) -> Iterator[Relay]:
             server.shutdown()
 
 
-def relay(endpoint: str, delay: float) -> AbstractContextManager[Relay]:
-    return serving(Relay(endpoint, delay))
+def relay(endpoint: str, delay: float, rate: float = 0) -> AbstractContextManager[Relay]:
+    return serving(Relay(endpoint, delay, rate=rate))

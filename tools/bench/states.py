@@ -32,14 +32,29 @@ def change(state: State, share: float = 1) -> None:
         left -= len(raw)
 
 
-def train(model: Any, tokens: torch.Tensor) -> State:
-    """Takes a few AdamW steps. Each fills the context, or some moments would stay zero."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
-    for batch in torch.split(tokens, model.config.n_positions)[:STEPS]:
-        optimizer.zero_grad()
-        logits = model(batch[None]).logits[0]
-        torch.autograd.backward(torch.nn.functional.cross_entropy(logits[:-1], batch[1:]))
-        optimizer.step()
+def model_and_tokens(name: str, tiny: bool) -> tuple[Any, torch.Tensor]:
+    """A model of GPT-2's kind, and the Python language reference to train it on."""
+    import transformers  # slow to import, and not needed once the state is cached
+
+    torch.manual_seed(0)
+    text = "\n".join(topics.values())[:100_000]
+    gpt2: Any = transformers.GPT2LMHeadModel
+    if tiny:
+        shape = {"vocab_size": 256, "n_positions": 32, "n_embd": 96, "n_layer": 2}
+        config = gpt2.config_class(**shape, bos_token_id=0, eos_token_id=0)
+        return gpt2(config), torch.tensor(list(text.encode()))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return gpt2.from_pretrained(name), torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+
+
+def take_step(model: Any, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    logits = model(batch[None]).logits[0]
+    torch.autograd.backward(torch.nn.functional.cross_entropy(logits[:-1], batch[1:]))
+    optimizer.step()
+
+
+def state_of(model: Any, optimizer: torch.optim.Optimizer) -> State:
     state = {}
     for name, parameter in model.named_parameters():
         state[f"model.{name}"] = parameter.detach()
@@ -48,18 +63,12 @@ def train(model: Any, tokens: torch.Tensor) -> State:
 
 
 def train_gpt2(tiny: bool) -> State:
-    import transformers  # slow to import, and not needed once the state is cached
-
-    torch.manual_seed(0)
-    text = "\n".join(topics.values())[:100_000]  # the Python language reference
-    gpt2: Any = transformers.GPT2LMHeadModel
-    if tiny:
-        shape = {"vocab_size": 256, "n_positions": 32, "n_embd": 96, "n_layer": 2}
-        config = gpt2.config_class(**shape, bos_token_id=0, eos_token_id=0)
-        return train(gpt2(config), torch.tensor(list(text.encode())))
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-    return train(gpt2.from_pretrained("openai-community/gpt2"), tokens)
+    """Takes a few AdamW steps. Each fills the context, or some moments would stay zero."""
+    model, tokens = model_and_tokens("openai-community/gpt2", tiny)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
+    for batch in torch.split(tokens, model.config.n_positions)[:STEPS]:
+        take_step(model, optimizer, batch)
+    return state_of(model, optimizer)
 
 
 def tiny_states() -> dict[str, State]:

@@ -20,7 +20,8 @@ int store_options(ckpt_store_options *options, const struct invocation *invocati
     if (flag_number(line, OPT_THREADS) > MOST_THREADS)
         return misused("--threads: '%s' is more than %d", flag_text(line, OPT_THREADS),
                        MOST_THREADS);
-    options->flags = flags | (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
+    options->flags = flags | (flag_given(line, OPT_DELTAS) ? CKPT_STORE_DELTAS : 0) |
+                     (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
                      (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0);
     options->threads = (uint32_t)flag_number(line, OPT_THREADS);
     options->min_free_bytes = (uint64_t)flag_number(line, OPT_MIN_FREE);

@@ -320,7 +320,7 @@ const struct command import_command = {
     .fewest = 3,
     .most = 3,
     .options = TAKES(METRIC) | TAKES(TAG) | TAKES(META) | TAKES(RAW) | TAKES(ALLOW_PICKLE) |
-               TAKES(OVERWRITE) | TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
+               TAKES(OVERWRITE) | TAKES(DELTAS) | TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
     .summary = "Save a model file or folder as a checkpoint",
     .details = "SRC is a safetensors or PyTorch file, a model or DCP folder, or any other file or\n"
                "folder. It may be at s3://... or hf://ORG/REPO[/PATH]. PyTorch's formats need the\n"

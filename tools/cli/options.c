@@ -41,6 +41,8 @@ static const struct option options[OPTION_COUNT] = {
     OPTION(OVERWRITE, "--overwrite", NULL, "replace what is there already"),
     OPTION(ATTACHMENT, "--attachment", "NAME", "act on this attachment of the checkpoint"),
     OPTION(NAME, "--name", "NAME", "what to call it (default: the last part of PATH)"),
+    OPTION(DELTAS, "--deltas", NULL,
+           "store what has changed little as deltas from the step before"),
     OPTION(NO_COMPRESS, "--no-compress", NULL, "store new chunks as they are"),
     OPTION(AS, "--as", "RUN", "give the run this name in DST"),
     OPTION(PRUNE, "--prune", NULL, "afterwards, apply the policy that DST has"),

@@ -23,6 +23,7 @@ enum option_id {
     OPT_OVERWRITE,
     OPT_ATTACHMENT,
     OPT_NAME,
+    OPT_DELTAS,
     OPT_NO_COMPRESS,
     OPT_AS,
     OPT_TO,

@@ -202,7 +202,10 @@ enum {
     CKPT_STORE_READ_ONLY = 1 << 1,
     CKPT_STORE_NO_COMPRESSION = 1 << 2,
     /* Resolve "latest", "best" and tags although the log is damaged and may be hiding a change. */
-    CKPT_STORE_FORCE = 1 << 3
+    CKPT_STORE_FORCE = 1 << 3,
+    /* Saves and imports store a chunk that has changed little as a delta from its last version.
+     * Reading needs no flag. */
+    CKPT_STORE_DELTAS = 1 << 4
 };
 
 typedef struct ckpt_store_options {
@@ -535,6 +538,9 @@ CKPT_API const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoi
 CKPT_API const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                                 const char *name, int32_t rank);
 
+/* How many bytes of packs its finished loads have fetched in this process. */
+CKPT_API uint64_t ckpt_checkpoint_read_bytes(const ckpt_checkpoint *checkpoint);
+
 /* Does no I/O. End it with ckpt_load_submit or ckpt_load_discard. */
 CKPT_API int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint);
 
@@ -545,8 +551,18 @@ CKPT_API int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t cou
 
 /* Starts filling the pieces, whose memory must stay valid until the operation ends. Every chunk is
  * checked: damage gives CKPT_ECORRUPT and names the tensor, and the memory is then undefined. Frees
- * `load`, even on failure. */
+ * `load`, even on failure.
+ *
+ * Except from a checkpoint that a resume gave, it reads only what the memory does not hold yet,
+ * judged by its bytes: nothing for an equal chunk, and the deltas for one that is some saves
+ * behind.
+ */
 CKPT_API int ckpt_load_submit(ckpt_op **op, ckpt_load *load);
+
+/* The same, but it changes no memory. What it has fetched and checked stays with the checkpoint, so
+ * a load of the same pieces then needs no storage. The first `staging_bytes`, or by default 1 GiB,
+ * are kept in memory, and the rest in a file under TMPDIR. */
+CKPT_API int ckpt_load_prefetch(ckpt_op **op, ckpt_load *load);
 CKPT_API void ckpt_load_discard(ckpt_load *load);
 
 /* Begins, adds, submits and waits. */
@@ -669,6 +685,12 @@ CKPT_API int ckpt_store_drain(ckpt_op **op, ckpt_store *store, const char *to);
 
 /* ---- Watching ---- */
 
+enum {
+    /* Skip to the newest checkpoint. Its `pieces` are prefetched on every rank before any changes,
+     * so after a failure they hold what they did. Every rank passes it, and must see the store. */
+    CKPT_WATCH_NEWEST = 1 << 0
+};
+
 /* With several ranks, rank 0's options choose the checkpoints. */
 typedef struct ckpt_watch_options {
     uint32_t struct_size;
@@ -686,6 +708,7 @@ typedef struct ckpt_watch_options {
     size_t piece_count;
     int (*restore)(void *arg, ckpt_checkpoint *checkpoint);
     void *restore_arg;
+    uint32_t flags;
 } ckpt_watch_options;
 
 #define CKPT_WATCH_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_watch_options)

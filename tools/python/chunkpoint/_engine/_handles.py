@@ -163,14 +163,24 @@ class Stored:
             raise CorruptError(f'{self.label} describes "{name}", but does not hold it')
         return found
 
+    @property
+    def read_bytes(self) -> int:
+        return int(lib.ckpt_checkpoint_read_bytes(self.handle))
+
     def fill(self, batch: Batch) -> None:
+        self._load(batch, lib.ckpt_load_submit)
+
+    def prefetch(self, batch: Batch) -> None:
+        self._load(batch, lib.ckpt_load_prefetch)
+
+    def _load(self, batch: Batch, submit: Any) -> None:
         if not batch.names:
             return
         pieces = batch.pieces()
         load = create(lib.ckpt_load_begin, self.handle)
         with batch.on_device():
             lib.ckpt_load_add(load, pieces.ctypes.data, len(pieces))  # submitting has its failure
-            finish(create(lib.ckpt_load_submit, load))
+            finish(create(submit, load))
 
     def read(self, entries: Iterable[Entry]) -> list[bytearray]:
         batch, buffers = Batch(), []

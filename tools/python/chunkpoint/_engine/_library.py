@@ -23,7 +23,8 @@ MAX_METRICS = 10000
 TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
 PIECE_DEVICE, PIECE_DEFERRED = 16, 32
-STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
+STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION, STORE_DELTAS = 1, 2, 4, 16
+WATCH_NEWEST = 1
 LIST_REMOVED, LIST_METADATA = 1, 2
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
 MATCH_NONE, MATCH_INSIDE, MATCH_WHOLE = 0, 1, 2
@@ -275,6 +276,7 @@ class WatchOptions(Sized):
         ("piece_count", c_size_t),
         ("restore", RestoreFn),
         ("restore_arg", c_void_p),
+        ("flags", u32),
     )
 
 
@@ -364,6 +366,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_checkpoint_open": (c_int, _P, _P, _TEXT),
     "ckpt_checkpoint_close": (None, _P),
     "ckpt_checkpoint_info": (POINTER(Info), _P),
+    "ckpt_checkpoint_read_bytes": (u64, _P),
     "ckpt_checkpoint_count": (c_size_t, _P),
     "ckpt_checkpoint_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_checkpoint_diff": (c_int, _P, _P, _P),
@@ -376,6 +379,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_draft_close": (None, _P),
     "ckpt_load_begin": (c_int, _P, _P),
     "ckpt_load_add": (c_int, _P, _P, c_size_t),
+    "ckpt_load_prefetch": (c_int, _P, _P),
     "ckpt_load_submit": (c_int, _P, _P),
     "ckpt_watch_open": (c_int, _P, _P, _P),
     "ckpt_watch_next": (c_int, _P, _P, i64),

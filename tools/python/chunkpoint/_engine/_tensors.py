@@ -239,6 +239,7 @@ class Detour:
 
     def __init__(self, local: Any, geometry: Geometry, code: int) -> None:
         self.on_device = False
+        self.starts_blank = False  # so that a load needs just what a prefetch of it has fetched
         self._local, self._geometry, self._code = local, geometry, code
         self._is_array = isinstance(local, np.ndarray)
         self._dtype = numpy_dtype(code) if self._is_array else torch_dtype(code)
@@ -251,6 +252,8 @@ class Detour:
                 self._between = self._local.new_empty(self._local.shape, dtype=self._dtype)
             else:
                 self._between = torch().empty(self._local.shape, dtype=self._dtype, device="cpu")
+            if self.starts_blank:
+                self._between.view(-1).view(torch().uint8).zero_()
             add(batch, name, self._between, self._geometry, c.PIECE_DEVICE * self.on_device, rank)
             return
         # A bfloat16 that is widened goes into the upper half of a float32, with zeros below it.
@@ -261,8 +264,9 @@ class Detour:
         layout = layout_of(self._geometry, self._code, strides, c.TENSOR)
         batch.add(name, layout, address, self._between, 0, rank)
 
-    def end(self) -> None:
-        copy_into(self._local, self._between)
+    def end(self, is_filled: bool = True) -> None:
+        if is_filled:
+            copy_into(self._local, self._between)
         self._between = None
 
 

@@ -102,6 +102,23 @@ class Transfer:
         while self._steps:
             self._steps.pop(0)()
 
+    def prefetch(self) -> None:
+        """Fetches and checks all that read_data will need, and changes nothing."""
+        for stored in list(self._cuda):
+            self._place_cuda(stored)
+        for stored, batch in self._direct.items():
+            stored.prefetch(batch)
+        for stored, detours in self._detours.items():
+            for _, detour in detours:
+                detour.starts_blank = True
+            _read_in_waves(stored, detours, self._direct[stored].device, prefetches=True)
+        files: dict[Stored, Batch] = defaultdict(Batch)
+        for stored, entry, path in self._files:  # nothing passes through the streams
+            stream = _files.stream(path, writing=False)
+            files[stored].add_stream(entry.name, entry.size, stream, entry.rank)
+        for stored, batch in files.items():
+            stored.prefetch(batch)
+
     def read_data(self) -> None:
         drafts: list[tuple[Path, Path]] = []
         for stored in list(self._cuda):
@@ -122,7 +139,10 @@ class Transfer:
 
 
 def _read_in_waves(
-    stored: Stored, detours: list[tuple[Entry, _tensors.Detour]], device: _devices.Device | None
+    stored: Stored,
+    detours: list[tuple[Entry, _tensors.Detour]],
+    device: _devices.Device | None,
+    prefetches: bool = False,
 ) -> None:
     batch, begun, size = Batch(), [], 0
     for index, (entry, detour) in enumerate(detours, 1):
@@ -131,7 +151,7 @@ def _read_in_waves(
         size += detour.size
         if size >= DETOUR_BYTES or index == len(detours):
             batch.device = device
-            stored.fill(batch)
+            (stored.prefetch if prefetches else stored.fill)(batch)
             for each in begun:
-                each.end()
+                each.end(is_filled=not prefetches)
             batch, begun, size = Batch(), [], 0

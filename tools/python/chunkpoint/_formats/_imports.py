@@ -100,9 +100,11 @@ class _Import:
 
 
 @contextmanager
-def _opened(store: Place, compress: bool, min_free: Any, timeout: Any) -> Iterator[Any]:
+def _opened(
+    store: Place, compress: bool, deltas: bool, min_free: Any, timeout: Any
+) -> Iterator[Any]:
     options = c.StoreOptions(
-        flags=0 if compress else c.STORE_NO_COMPRESSION,
+        flags=(0 if compress else c.STORE_NO_COMPRESSION) | (c.STORE_DELTAS if deltas else 0),
         min_free_bytes=_options.size(min_free, "min_free"),
         timeout_ms=_options.milliseconds(timeout, "timeout"),
     )
@@ -130,6 +132,7 @@ def import_checkpoint(
     raw: bool = False,
     allow_pickle: bool = False,
     compress: bool = True,
+    deltas: bool = False,
     min_free: Size | None = None,
     timeout: Seconds | None = None,
 ) -> Checkpoint:
@@ -138,7 +141,7 @@ def import_checkpoint(
     `raw` keeps every file byte for byte. `allow_pickle` lets the source run its code."""
     save = _options.save_options(c.SAVE_OVERWRITE * bool(overwrite), metrics, tags, metadata, None)
     source, step = _options.path(source, "the source"), whole_number(step, "the step")
-    with _opened(store, compress, min_free, timeout) as handle:
+    with _opened(store, compress, deltas, min_free, timeout) as handle:
         done = _Import(save, raw, allow_pickle).run(handle, source, run, step)
         if done.failure:
             raise done.failure
@@ -157,6 +160,7 @@ def import_run(
     raw: bool = False,
     allow_pickle: bool = False,
     compress: bool = True,
+    deltas: bool = False,
     min_free: Size | None = None,
     timeout: Seconds | None = None,
 ) -> list[ImportedFolder]:
@@ -165,7 +169,7 @@ def import_run(
     A folder that is half-written or refused is skipped, with a warning."""
     save = _options.save_options(c.SAVE_OVERWRITE * bool(overwrite), None, None, metadata, None)
     source = _options.path(source, "the source")
-    with _opened(store, compress, min_free, timeout) as handle:
+    with _opened(store, compress, deltas, min_free, timeout) as handle:
         done = _Import(save, raw, allow_pickle).run(handle, source, run, None)
         if done.failure and done.failure.status != c.EINCOMPLETE:
             raise done.failure

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._engine._handles import Stored
+from .._engine._handles import Checkpoint, Stored
 from .._errors import MismatchError, some
 from .._ranks._group import Ranks, Together
 from .._state import _tree
@@ -19,11 +19,17 @@ from ._build import Build
 from ._restore import LoadOptions, Restore
 
 
-class Loaded(NamedTuple):
-    """The names that only the destination has, and those that only the checkpoint has."""
-
+class Unmatched(NamedTuple):
     missing: list[str]
     unexpected: list[str]
+
+
+class Loaded(Unmatched):
+    """The names that only the destination has, and those that only the checkpoint has. It unpacks
+    to those two."""
+
+    checkpoint: Checkpoint
+    read_bytes: int  # that this rank fetched, which leaves out what the destination held
 
 
 class Restored(NamedTuple):
@@ -135,6 +141,9 @@ def fill(
             with together():
                 _run_all(restore.last_trials)
             _check(restore, ranks, unexpected + restore.refused)
+        if options.prefetches:
+            with together():
+                restore.transfer.prefetch()
         overwritten.note(restore)
         with together():
             restore.transfer.read_data()
@@ -156,6 +165,8 @@ def fill(
     if asides := [str(each) for each in restore.transfer.set_aside]:
         warnings.append(f"files had other contents than the saved ones, now in {some(asides)}")
     loaded = Loaded(restore.missing, unexpected + restore.refused)
+    loaded.checkpoint = stored.info
+    loaded.read_bytes = sum(each.read_bytes for each in (stored, *options.bases))
     return Restored(
         loaded, restore.skipped, restore.random_states, warnings, restore.held, left_out
     )

@@ -54,6 +54,7 @@ class LoadOptions:
     bases: Sequence[Stored] = ()  # the checkpoints under a partial one, nearest first
     any_base: bool = False  # whether frozen weights may differ from those of the saving job
     preference: _settings.Preference = field(default_factory=_settings.Preference)
+    prefetches: bool = False  # whether all is fetched and checked before any tensor changes
 
 
 class Restore(Build):

@@ -45,6 +45,7 @@ def open(
     staging_bytes: Size | None = None,
     min_free: Size | None = None,
     compress: bool = True,
+    deltas: bool = False,
     threads: int | None = None,
     read_only: bool = False,
     on_commit: Callable[[Commit], Any] | None = None,
@@ -55,7 +56,8 @@ def open(
     `group` is a process group: by default torch.distributed's own if it is initialized, and with
     False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
     that gets each checkpoint in the background; `mirror_policy` holds its own keep rules. With a
-    mirror or `node_local`, the store may be a folder on each node's own disk.
+    mirror or `node_local`, the store may be a folder on each node's own disk. With `deltas`,
+    weights that have changed little are stored as differences from the last save.
 
     With `gather`, saves bring the shards to a few `writers`, and only those need the store. With
     `deferred_wait`, a GPU waits for a save's copy only at the next step of its optimizers."""
@@ -91,7 +93,8 @@ def open(
         store_options = c.StoreOptions(
             flags=(c.STORE_READ_ONLY if read_only else 0)
             | (0 if may_be_absent else c.STORE_MUST_EXIST)
-            | (0 if compress else c.STORE_NO_COMPRESSION),
+            | (0 if compress else c.STORE_NO_COMPRESSION)
+            | (c.STORE_DELTAS if deltas else 0),
             threads=min(whole_number(threads or 0, "threads"), 1 << 16),
             staging_bytes=_options.size(staging_bytes, "staging_bytes"),
             min_free_bytes=_options.size(min_free, "min_free"),

@@ -36,7 +36,7 @@ from ._refs import Reference, Sources, ref_text
 from ._resume import MODES, Resumed, resume_with
 from ._save import MirrorLag, Save, mirror_lag
 from ._session import Session
-from ._watch import follow, watch_options
+from ._watch import Watched, follow, watch_options
 
 
 class Run:
@@ -354,14 +354,29 @@ class Run:
             loaded = self._fill(into, stored, selection, strict)
             return None if aside else loaded
 
-    def _fill(self, into: Any, stored: Stored, selection: Selection, strict: bool) -> Loaded:
+    def _fill(
+        self,
+        into: Any,
+        stored: Stored,
+        selection: Selection,
+        strict: bool,
+        prefetches: bool = False,
+    ) -> Loaded:
         """Collective."""
         session = self._session
         with ExitStack() as stack:
             with session.together():
                 base = _checks.base_of(stored)
             bases = self._sources.open_base(stack, base, False)
-            options = LoadOptions(selection, self._allow_pickle, strict, False, not strict, bases)
+            options = LoadOptions(
+                selection,
+                self._allow_pickle,
+                strict,
+                False,
+                not strict,
+                bases,
+                prefetches=prefetches,
+            )
             restored = _loading.fill(into, stored, session.ranks, session.together, options)
         session.notes += restored.warnings
         return restored.loaded
@@ -371,6 +386,7 @@ class Run:
         metric: str | None = None,
         into: Any = None,
         *,
+        newest: bool = False,
         from_step: int = 0,
         until: int | str | None = None,
         timeout: Seconds | None = None,
@@ -378,20 +394,22 @@ class Run:
         only: Only = None,
         rename: Rename = None,
         strict: bool = True,
-    ) -> Iterator[Checkpoint]:
+    ) -> Iterator[Watched]:
         """Gives each checkpoint that lacks `metric` once, oldest first, and waits for more. Each
         is first loaded into `into`, as by load(). Collective.
+
+        With `newest` it skips to the newest, and fetches and checks all of an update before `into`
+        changes, so that a failure leaves it whole.
 
         It ends when the run has reached `until`, a step or a tag. After `timeout` seconds with
         nothing new it ends too, or raises TimedOutError if `until` was given."""
         with self._session.calling("watch"), self._session.together():
-            options = watch_options(metric, from_step, until, timeout, poll)
+            options = watch_options(metric, from_step, until, timeout, poll, newest)
             selection = Selection(only, rename)
 
-        def load(stored: Stored) -> Checkpoint:
-            if into is not None:
-                self._fill(into, stored, selection, strict)
-            return stored.info
+        def load(stored: Stored) -> Watched:
+            loaded = None if into is None else self._fill(into, stored, selection, strict, newest)
+            return Watched(**vars(stored.info), read_bytes=loaded.read_bytes if loaded else 0)
 
         return follow(self._session, options, load)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from .._engine import _library as c
 from .._engine._handles import Checkpoint, Stored
@@ -18,12 +19,20 @@ from ._session import Session
 _WAIT_MS = 200
 
 
+@dataclass(frozen=True)
+class Watched(Checkpoint):
+    """A checkpoint that a watch has come to."""
+
+    read_bytes: int  # that this rank fetched to load it
+
+
 def watch_options(
     metric: str | None,
     from_step: int,
     until: int | str | None,
     timeout: Seconds | None,
     poll: Seconds | None,
+    newest: bool,
 ) -> c.WatchOptions:
     return c.WatchOptions(
         metric=None if metric is None else text(metric, "the metric's name"),
@@ -31,12 +40,13 @@ def watch_options(
         until=None if until is None else ref_text(until),
         idle_ms=0 if timeout is None else max(1, _options.milliseconds(timeout, "timeout")),
         poll_ms=_options.milliseconds(poll, "poll"),
+        flags=c.WATCH_NEWEST * bool(newest),
     )
 
 
 def follow(
-    session: Session, options: c.WatchOptions, load: Callable[[Stored], Checkpoint]
-) -> Iterator[Checkpoint]:
+    session: Session, options: c.WatchOptions, load: Callable[[Stored], Watched]
+) -> Iterator[Watched]:
     """Collective."""
     restorer = Restorer(session, load)
     options.restore = restorer.function
