@@ -12,6 +12,8 @@
 
 enum {
     GROUP = 64,
+    BLOCK = 64 * GROUP,
+    PREFETCH_AHEAD = 2048,
     LONGEST_GAP = 255,
     ESCAPE = 0x80,
     /* A stretch that changes more than the rest does not end the attempt, unless it is this long.
@@ -66,21 +68,42 @@ KERNEL uint8_t *put_change(uint8_t *out, size_t gap, uint64_t difference, size_t
     return is_small ? out : mempcpy(out, &difference, max_u64(width, 2));
 }
 
+struct changed_group {
+    size_t first;
+    uint64_t mask; /* a bit for the first byte of each element that differs */
+};
+
+/* Changes are scattered at random, so this does not branch on them. */
+KERNEL size_t find_changes(struct changed_group *groups, struct delta_versions versions,
+                           size_t first, size_t width)
+{
+    size_t count = 0;
+    for (size_t end = min_u64(first + BLOCK, versions.size); first < end; first += GROUP) {
+        __builtin_prefetch(versions.before + first + PREFETCH_AHEAD);
+        __builtin_prefetch(versions.after + first + PREFETCH_AHEAD);
+        uint64_t mask =
+            differing(versions.before + first, versions.after + first, min_u64(GROUP, end - first));
+        for (size_t half = width / 2; half > 0; half /= 2)
+            mask |= mask >> half;
+        groups[count] =
+            (struct changed_group){first, mask & UINT64_MAX / ((UINT64_C(1) << width) - 1)};
+        count += mask != 0;
+    }
+    return count;
+}
+
 KERNEL size_t make(uint8_t *delta, size_t limit, struct delta_versions versions, size_t width)
 {
     uint8_t *out = delta;
     *out++ = (uint8_t)width;
     *out++ = 0;
-    size_t last = 0;
-    for (size_t first = 0; first < versions.size; first += GROUP) {
-        uint64_t mask = differing(versions.before + first, versions.after + first,
-                                  min_u64(GROUP, versions.size - first));
-        if (mask == 0)
-            continue;
-        for (size_t half = width / 2; half > 0; half /= 2)
-            mask |= mask >> half;
-        for (mask &= UINT64_MAX / ((UINT64_C(1) << width) - 1); mask != 0; mask &= mask - 1) {
-            size_t at = first + (size_t)__builtin_ctzll(mask);
+    struct changed_group groups[BLOCK / GROUP];
+    for (size_t first = 0, last = 0; first < versions.size; first += BLOCK) {
+        size_t count = find_changes(groups, versions, first, width);
+        for (struct changed_group *group = groups; group < groups + count;
+             group += group->mask == 0) {
+            size_t at = group->first + (size_t)__builtin_ctzll(group->mask);
+            group->mask &= group->mask - 1;
             out = put_change(out, (at - last) / width,
                              load(versions.after + at, width) - load(versions.before + at, width),
                              width);
@@ -103,12 +126,36 @@ size_t delta_make(uint8_t *delta, size_t limit, struct delta_versions versions)
     return versions.width == 4 ? make(delta, limit, versions, 4) : make(delta, limit, versions, 8);
 }
 
+KERNEL void add_at(uint8_t *element, uint64_t difference, size_t width)
+{
+    uint64_t value = load(element, width) + difference;
+    memcpy(element, &value, width);
+}
+
+/* Whether any of four pairs escapes. */
+KERNEL bool has_escape(uint64_t pairs)
+{
+    const uint64_t ones = UINT64_MAX / UINT16_MAX;
+    return (((pairs >> 8 & 0xff * ones) ^ ESCAPE * ones) - ones) & 0x8000 * ones;
+}
+
 KERNEL bool add_as(uint8_t *restrict bytes, size_t size, ckpt_bytes delta, uint64_t sign,
                    size_t width)
 {
     const uint8_t *in = (const uint8_t *)delta.data + DELTA_EMPTY_BYTES,
                   *end = (const uint8_t *)delta.data + delta.size;
     for (size_t at = 0; in < end;) {
+        if (end - in >= 8 && at + (4 * (size_t)LONGEST_GAP + 1) * width <= size &&
+            !has_escape(load(in, 8))) {
+            uint64_t pairs = load(in, 8);
+#pragma GCC unroll 4
+            for (size_t i = 0; i < 64; i += 16) {
+                at += (uint8_t)(pairs >> i) * width;
+                add_at(bytes + at, sign * (uint64_t)(int8_t)(pairs >> (i + 8)), width);
+            }
+            in += 8;
+            continue;
+        }
         at += in[0] * width;
         uint64_t difference = (uint64_t)(int8_t)in[1];
         in += 2;
@@ -120,8 +167,7 @@ KERNEL bool add_as(uint8_t *restrict bytes, size_t size, ckpt_bytes delta, uint6
         }
         if (at + width > size)
             return false;
-        uint64_t value = load(bytes + at, width) + sign * difference;
-        memcpy(bytes + at, &value, width);
+        add_at(bytes + at, sign * difference, width);
     }
     return true;
 }

@@ -9,7 +9,7 @@
 
 enum {
     DELTA_EMPTY_BYTES = 2,       /* of one that changes nothing */
-    DELTA_SLACK_BYTES = 16 << 10 /* that making one may write past its limit */
+    DELTA_SLACK_BYTES = 32 << 10 /* that making one may write past its limit */
 };
 
 /* Both have `size` bytes, in elements of `width`: 1, 2, 4 or 8. */

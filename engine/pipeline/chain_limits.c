@@ -40,7 +40,7 @@ void chain_limits_free(struct chain_limits *limits)
     map_free(&limits->by_pack);
 }
 
-/* The deltas may come to between half and all of the size of their bases. */
+/* The deltas may come to between three and five quarters of the size of their bases. */
 bool chain_limits_allow(const struct chain_limits *limits, const struct chunk *chunk)
 {
     const struct pack_id *pack = &chunk_link(chunk, 0)->pack.id;
@@ -51,5 +51,6 @@ bool chain_limits_allow(const struct chain_limits *limits, const struct chunk *c
     uint64_t turn =
         (pack->save.bytes[4] + 5 * (uint64_t)pack->rank + 13 * (uint64_t)pack->number) % SPREAD;
     return chains->age < LEAST_AGE + turn && chunk_link_count(chunk) < CHAIN_MOST_LINKS &&
-           chains->delta_bytes * 2 * SPREAD < chains->base_bytes * (SPREAD + turn);
+           chains->delta_bytes * 4 * SPREAD <
+               chains->base_bytes * (3 * (uint64_t)SPREAD + 2 * turn);
 }
