@@ -25,7 +25,8 @@ bool succeeds(const char *call, int status, unsigned refusals)
 ckpt_store *client_open(enum site where, unsigned flags)
 {
     ckpt_store_options options = {.struct_size = sizeof options,
-                                  .flags = flags | (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
+                                  .flags = flags | (share_has_deltas() ? CKPT_STORE_DELTAS : 0) |
+                                           (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
                                   .threads = 1 + (uint32_t)random_below(2),
                                   .timeout_ms = TIMEOUT_MS};
     process_self()->read_only = flags & CKPT_STORE_READ_ONLY;

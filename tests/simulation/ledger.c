@@ -1,5 +1,7 @@
 #include "tests/simulation/ledger.h"
 
+#include "tests/simulation/tally.h"
+
 #include <string.h>
 
 static struct {
@@ -64,6 +66,18 @@ const struct manifest *ledger_identify(const ckpt_info *info)
     return first;
 }
 
+static void add_links(struct manifest *added, const struct chunk *chunk)
+{
+    tally(CHAIN, chunk->chain != NULL);
+    for (size_t i = 0; i < chunk_link_count(chunk); i++) {
+        const struct chunk *link = chunk_link(chunk, i);
+        require(added->chunk_count < COUNT_OF(added->chunks), "there are too many chunks");
+        added->chunks[added->chunk_count++] =
+            (struct extent){chunk_location(link), link->stored_size};
+        added->reuses |= !uid_equal(link->pack.id.save, added->save);
+    }
+}
+
 static void add_chunks(struct manifest *added, const struct buffer *object)
 {
     struct part part;
@@ -71,12 +85,8 @@ static void add_chunks(struct manifest *added, const struct buffer *object)
     for (const struct stored_piece *piece = part.pieces; piece < part.pieces + part.piece_count;
          piece++) {
         for (const struct chunk *chunk = piece->chunks; chunk < piece->chunks + piece->chunk_count;
-             chunk++) {
-            require(added->chunk_count < COUNT_OF(added->chunks), "there are too many chunks");
-            added->chunks[added->chunk_count++] =
-                (struct extent){chunk_location(chunk), chunk->stored_size};
-            added->reuses |= !uid_equal(chunk->pack.id.save, added->save);
-        }
+             chunk++)
+            add_links(added, chunk);
     }
     part_free(&part);
 }
@@ -104,7 +114,8 @@ static void add_manifest(enum site where, const struct root *root, const struct 
                                .request = request,
                                .order = {.generation = summary->generation,
                                          .step = summary->step,
-                                         .revision = summary->revision},
+                                         .revision = summary->revision,
+                                         .reach = summary->reach},
                                .world_size = summary->world_size,
                                .part_count = (uint32_t)root->part_count,
                                .is_import = sender->job && sender->job->imports,

@@ -22,7 +22,7 @@ struct manifest {
     struct manifest *first; /* of its checkpoint; that one's request says what the contents are */
     struct summary order;   /* its generation, step and revision */
     uint32_t world_size, part_count;
-    struct extent chunks[24];
+    struct extent chunks[160];
     size_t chunk_count;
     bool reuses, is_import;
 

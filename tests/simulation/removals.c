@@ -113,6 +113,22 @@ static bool a_rule_keeps(const struct moment *then, struct keeping rules, const 
            (rules.every && step_of(order[at]) % rules.every == 0);
 }
 
+/* The newest that the latest's chains do not reach, and the oldest after that. */
+static bool is_spare(const struct moment *then, const int *order, int latest, int at)
+{
+    int64_t reach = (int64_t)model.checkpoints[order[latest]].order.reach;
+    int spare = -1;
+    for (int i = 0; i < latest; i++)
+        spare = !then->damaged[order[i]] && step_of(order[i]) <= step_of(order[latest]) - reach
+                    ? i
+                    : spare;
+    int next = spare + 1;
+    while (then->damaged[order[next]])
+        next++;
+    tally(KEPT_AS_SPARE, reach > 0 && at == spare);
+    return reach > 0 && (at == spare || at == next);
+}
+
 void apply_policy(struct moment *moment, int run)
 {
     struct keeping rules = moment->rules[run];
@@ -121,9 +137,13 @@ void apply_policy(struct moment *moment, int run)
     int order[MOST_CHECKPOINTS], count = model_list(order, moment, run), latest = count - 1;
     while (latest >= 0 && moment->damaged[order[latest]])
         latest--;
+    bool keeps_several = latest < count - 1;
     for (int i = 0; i < latest; i++)
-        if (!a_rule_keeps(moment, rules, order, count, i) && !is_protected(moment, order[i]) &&
-            !is_fallback(moment, order[i], order[count - 1]))
+        keeps_several |= a_rule_keeps(moment, rules, order, count, i);
+    for (int i = 0; i < latest; i++)
+        if (!a_rule_keeps(moment, rules, order, count, i) &&
+            !(keeps_several && is_spare(moment, order, latest, i)) &&
+            !is_protected(moment, order[i]) && !is_fallback(moment, order[i], order[count - 1]))
             remove_checkpoint(moment, order[i]);
 }
 

@@ -10,6 +10,7 @@ static struct {
     int64_t weights, frozen, optimizer; /* in elements */
     unsigned lacks_optimizer;           /* one save in this many, or with 0 none */
     uint32_t hint;                      /* CKPT_PIECE_FROZEN, which gives a chunk a SHA-256, or 0 */
+    bool has_deltas;
 } shape;
 
 void share_choose_sizes(void)
@@ -20,6 +21,13 @@ void share_choose_sizes(void)
     shape.optimizer = reusable;
     shape.lacks_optimizer = odds[random_below(COUNT_OF(odds))];
     shape.hint = one_in(2) ? CKPT_PIECE_FROZEN : 0;
+    shape.has_deltas = one_in(3);
+    shape.weights = shape.has_deltas && one_in(2) ? 3 * reusable : shape.weights;
+}
+
+bool share_has_deltas(void)
+{
+    return shape.has_deltas;
 }
 
 struct variants any_variants(void)
@@ -97,11 +105,15 @@ static void fill(uint32_t *words, const struct share *own, size_t index, struct 
                        : which == CURSOR    ? bytes.cursor + 4 * own->rank
                                             : 0;
     unsigned era = which == CURSOR || *piece->shape < reusable ? 0 : bytes.era;
-    uint32_t start = which << 28 | era << 24 | variant << 20 | (uint32_t)piece->first;
+    bool drifts = shape.has_deltas && which != CURSOR;
+    uint32_t start =
+        which << 28 | era << 24 | (drifts ? 0 : variant << 20) | (uint32_t)piece->first;
     size_t count = piece->size / sizeof *words;
     for (size_t i = 0; i < count; i += 4)
         for (size_t j = 0; j < 4; j++)
             words[i + j] = start + (uint32_t)(i + j);
+    for (size_t i = (size_t)(-piece->first & 1023); drifts && i < count; i += 1024)
+        words[i] += variant;
     words[count - 1] += which == FROZEN ? bytes.frozen << 20 : 0;
 }
 

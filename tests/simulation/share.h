@@ -10,6 +10,9 @@
  */
 void share_choose_sizes(void);
 
+/* In some seeds the stores take deltas, and variants then differ in few elements. */
+bool share_has_deltas(void);
+
 struct variants any_variants(void);
 
 enum {

@@ -16,6 +16,8 @@
     X(KEPT_BEFORE_NAN, "a fallback is kept for a metric")              \
     X(KEPT_FOR_ROLLBACK, "a fallback is kept for a rollback")          \
     X(KEPT_FOR_PARTS, "a fallback is kept for its parts")              \
+    X(CHAIN, "a chunk is stored as a chain")                           \
+    X(KEPT_AS_SPARE, "a spare is kept")                                \
     X(POLICY_CHANGED, "a person changes a policy")                     \
     X(POLICY_SURVIVES, "that policy survives a restart of the script") \
     X(PACK_DELETED, "a pack is deleted")                               \

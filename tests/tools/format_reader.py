@@ -87,6 +87,7 @@ class Body:
         facts.revision = self.number() if flags & 32 else 0
         facts.claim = self.id() if flags & 128 else None
         facts.share = self.numbers(4) if flags & 512 else None
+        facts.reach = self.number() if flags & 1024 else 0
         facts.attachment = self.text()
         facts.step, facts.generation, facts.world_size, _, facts.logical_bytes, _ = self.numbers(6)
         facts.metrics = self.metrics()
@@ -363,7 +364,7 @@ def read_tiers(body, raw_size):
     return join_planes(planes, rotate) + tail
 
 
-def read_chunk(store, pack, row):
+def read_stored(store, pack, row):
     save, rank, number, size = pack
     data = (store / f"saves/{save}/pack-{rank}-{number}").read_bytes()
     assert len(data) == size
@@ -390,6 +391,35 @@ def read_row(body, packs):
     return found
 
 
+def read_links(body, packs):
+    base = read_row(body, packs)
+    deltas = body.each(lambda: (read_row(body, packs), body.take(16))) if body.version > 1 else []
+    assert len(deltas) < 64
+    body.numbers(2 if deltas else 0)
+    return base, deltas
+
+
+def apply_delta(raw, delta):
+    body = Body(delta)
+    (width,), at = body.fixed("H"), 0
+    while body.stream.tell() < len(delta):
+        gap, difference = body.fixed("Bb")
+        if difference == -128:
+            difference = int.from_bytes(body.take(max(width, 2))[:width], "little")
+        at += gap * width
+        value = int.from_bytes(raw[at : at + width], "little") + difference
+        assert at + width <= len(raw)
+        raw[at : at + width] = (value % 256**width).to_bytes(width, "little")
+
+
+def read_chunk(store, base, deltas):
+    raw = bytearray(read_stored(store, *base))
+    for stored, result in deltas:
+        apply_delta(raw, read_stored(store, *stored))
+        assert xxhash.xxh3_128_digest(raw) == result
+    return bytes(raw)
+
+
 def read_part(store, save, rank, ref):
     body = open_envelope((store / f"saves/{save}/part-{rank}").read_bytes(), b"P", ref)
     _, (_, own_rank, _, status), _, packs = body.id(), body.numbers(4), body.text(), body.packs()
@@ -398,7 +428,7 @@ def read_part(store, save, rank, ref):
     for _ in range(body.number()):
         entry = body.entry()
         region, _ = body.region(entry), body.numbers(body.version > 1)
-        pieces[entry, region] = body.each(lambda: read_row(body, packs))
+        pieces[entry, region] = body.each(lambda: read_links(body, packs))
     body.each(lambda: (body.take(24), body.text()))
     body.numbers(body.version > 1)
     body.end()

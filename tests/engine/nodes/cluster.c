@@ -48,7 +48,8 @@ static void run_rank(const ckpt_comm *comm, void *arg)
     bool strikes_a_disk = false;
     for (const char *disk = job->disks; *disk; disk++)
         strikes_a_disk |= isupper(*disk) != 0;
-    ckpt_store_options settings = {.flags = job->is_read_only ? CKPT_STORE_READ_ONLY : 0,
+    ckpt_store_options settings = {.flags = (job->is_read_only ? CKPT_STORE_READ_ONLY : 0) |
+                                            (job->has_deltas ? CKPT_STORE_DELTAS : 0),
                                    .timeout_ms = job->timeout_ms};
     char disk = job->disks[comm->rank];
     rank.disk = open_store(folder_of(disk), isupper(disk), settings);

@@ -27,7 +27,7 @@ struct job {
     const char *name; /* of its run, if that is not "run" */
     ckpt_run_options options;
     int64_t timeout_ms;
-    bool lacks_mirror, lacks_exchange, is_read_only;
+    bool lacks_mirror, lacks_exchange, is_read_only, has_deltas;
     /* If `refusal` is not CKPT_OK, opening the run must fail so, with these words. */
     int refusal;
     const char *words;

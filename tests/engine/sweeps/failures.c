@@ -172,3 +172,23 @@ Test(sweep, a_repair_survives_any_fault)
 {
     sweep(&reparation);
 }
+
+Test(sweep, a_save_of_a_delta_survives_any_fault)
+{
+    sweep(&chain_save);
+}
+
+Test(sweep, a_prune_of_a_chain_survives_any_fault)
+{
+    sweep(&chain_pruning);
+}
+
+Test(sweep, a_sync_of_a_chain_survives_any_fault)
+{
+    sweep(&chain_sync);
+}
+
+Test(sweep, a_repair_of_a_chain_survives_any_fault)
+{
+    sweep(&chain_repair);
+}

@@ -90,7 +90,10 @@ Test(power_loss, may_come_at_any_system_call)
                                             &synchronization,
                                             &staged_copy,
                                             &mirroring,
-                                            &reparation};
+                                            &reparation,
+                                            &chain_save,
+                                            &chain_pruning,
+                                            &chain_sync};
     for (size_t i = 0; i < COUNT_OF(plays); i++)
         expect_ok(sweep(plays[i], NULL, scenario_stride(plays[i])));
 }

@@ -23,6 +23,7 @@ enum {
 bool sweep_is_thorough;
 unsigned sweep_stride = 1;
 
+static unsigned store_flags;
 static ckpt_piece pieces[SAMPLE_LAST_STEP + 1][SAMPLE_PIECES];
 static const char *metadata[SAMPLE_LAST_STEP + 1];
 
@@ -50,10 +51,21 @@ void sample_init(void)
     ckpt_piece blob = fixture_tensor("notes", BLOB_BYTES, 101);
     blob.kind = CKPT_BLOB;
     for (int step = 0; step <= SAMPLE_LAST_STEP; step++) {
-        pieces[step][0] = sparse_tensor("w", (uint64_t)step);
+
         pieces[step][1] = frozen;
         pieces[step][2] = blob;
         metadata[step] = scratch_format("[%d]", step);
+    }
+    sample_use_deltas(false);
+}
+
+void sample_use_deltas(bool uses)
+{
+    store_flags = uses ? CKPT_STORE_DELTAS : 0;
+    for (uint64_t step = 0; step <= SAMPLE_LAST_STEP; step++) {
+        pieces[step][0] = sparse_tensor("w", step);
+        if (uses)
+            fixture_fill((uint8_t *)pieces[step][0].data + KIB, KIB, 102);
     }
 }
 
@@ -154,7 +166,8 @@ int sample_resume(int64_t *step, ckpt_run *run)
 
 int sample_open(ckpt_store **store, const char *address, unsigned flags)
 {
-    ckpt_store_options options = {.struct_size = sizeof options, .flags = flags, .threads = 1};
+    ckpt_store_options options = {
+        .struct_size = sizeof options, .flags = flags | store_flags, .threads = 1};
     return ckpt_store_open(store, address, &options);
 }
 

@@ -19,6 +19,9 @@ extern unsigned sweep_stride;
 /* For each suite's `.init`. */
 void sample_init(void);
 
+/* From now on, whether "w" changes in few bytes, and sample_open asks for deltas. */
+void sample_use_deltas(bool uses);
+
 /* "w", which differs at each step, then two that never do: a frozen tensor and a blob. */
 const ckpt_piece *sample_pieces(int64_t step);
 

@@ -1,6 +1,7 @@
 #include "tests/engine/sweeps/scenarios.h"
 
 #include "engine/run/run.h"
+#include "engine/store/list.h"
 #include "engine/store/store.h"
 #include "engine/sync/sync.h"
 #include "tests/support/upkeep.h"
@@ -31,7 +32,8 @@ static int settle(int status, unsigned reached)
 /* Saves the steps after the latest, up to `last`. Any fault that has been added is in force. */
 static int save_up_to(const char *folder, int64_t last, const ckpt_rule *rules, size_t count)
 {
-    ckpt_store *store = fixture_store(folder);
+    ckpt_store *store;
+    expect_ok(sample_open(&store, faults_address(scratch_path(folder)), 0));
     ckpt_run *run = open_job(store, "run", rules, count);
     int64_t step = 0;
     int rc = sample_resume(&step, run);
@@ -314,6 +316,55 @@ const struct scenario reparation = {"a repair",      prepare_damage,
                                     run_repair,      .stages = {"2", "12"},
                                     .repeats = true, .damaged_step = '2'};
 
+/* ---- Chains ---- */
+
+static void require_chain(const char *folder)
+{
+    ckpt_store *store = fixture_store(folder);
+    ckpt_list *list;
+    expect_ok(ckpt_store_resolve(&list, store, "run", 0));
+    cr_assert_gt(list->checkpoints.items->description.summary.reach, 1);
+    ckpt_list_free(list);
+    ckpt_store_close(store);
+}
+
+static void prepare_chain(const char *folder)
+{
+    prepare_excess(folder);
+    require_chain(folder);
+}
+
+static int extend_chain(ckpt_store *store)
+{
+    ckpt_run *run;
+    TRY(ckpt_run_open(&run, store, "run", NULL));
+    int64_t step = 0;
+    struct failure result = {0};
+    if (failure_keep(&result, sample_resume(&step, run)) == CKPT_OK)
+        failure_keep(&result, settle(sample_save(run, step + 1), ++now->pending.most));
+    failure_keep(&result, ckpt_run_close(run));
+    return failure_raise(&result);
+}
+
+/* The destination has the base, and gets a delta of a step that the source has removed. */
+static void prepare_chain_behind(const char *folder)
+{
+    prepare_behind(folder);
+    expect_ok(save_up_to("other", 3, RULES(LAST(1))));
+    require_chain("other");
+}
+
+const struct scenario chain_save = {"a save that leaves only a chain", prepare_chain, extend_chain,
+                                    .stages = {"123", "4"}, .has_deltas = true};
+const struct scenario chain_pruning = {"a prune of a chain",   prepare_chain,   prune,
+                                       .stages = {"123", "3"}, .repeats = true, .has_deltas = true};
+const struct scenario chain_sync = {
+    "a sync of a chain", prepare_chain_behind, catch_up,   .stages = {"1", "13", "3"},
+    .repeats = true,     .has_deltas = true,   .stride = 3};
+const struct scenario chain_repair = {"a repair of a chain", prepare_damage,  run_repair,
+                                      .stages = {"2", "12"}, .repeats = true, .damaged_step = '2',
+                                      .has_deltas = true,    .stride = 3};
+
 /* ---- A mirror ---- */
 
 /* The mirror keeps the last two, and the job's own store only the last. */
@@ -414,6 +465,7 @@ struct trial *scenario_prepare(const struct scenario *play)
     scratch_remove(scratch_path("other"));
     scratch_remove(scratch_path(LOCAL_START));
     scratch_remove(local_folder);
+    sample_use_deltas(play->has_deltas);
     if (play->prepare)
         play->prepare(START);
     return now;

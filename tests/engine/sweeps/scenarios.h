@@ -16,11 +16,15 @@ struct scenario {
     bool repeats;         /* whoever it fails for runs it again */
     char damaged_step;    /* need not load until the act has succeeded */
     char held_step;       /* has a root and no commit, so the next job recovers it */
+    bool has_deltas;
     unsigned stride; /* if set, only one in so many of its faults is tried, unless thoroughly */
 };
 
 extern const struct scenario first_save, rotation, save_by_ranks, hundredth_record, pruning,
     collection, collection_after_commit, synchronization, staged_copy, mirroring, reparation;
+
+/* In these, each checkpoint is a chain from step 1. */
+extern const struct scenario chain_save, chain_pruning, chain_sync, chain_repair;
 
 /* The store must be at a stage from `least`, which was acknowledged, to `most`, which was tried. */
 struct promise {

@@ -1,6 +1,8 @@
 /* A stored chunk, after a byte each for a dtype and its codec, and two for its raw size. The same
- * bytes are also taken as a raw chunk, to be encoded. */
+ * bytes are also taken as a raw chunk, to be encoded, as a delta, and as two versions of a chunk.
+ */
 #include "engine/chunk/codec.h"
+#include "engine/chunk/delta.h"
 #include "engine/chunk/planes.h"
 #include "tests/fuzz/harness/fuzz.h"
 
@@ -90,6 +92,26 @@ static void check_kernels_agree(struct planes_layout layout, ckpt_bytes raw)
     arena_free(&arena);
 }
 
+static void check_deltas(size_t width, size_t raw_size, ckpt_bytes input)
+{
+    uint8_t *bytes = mem_alloc(raw_size, 1), *zeros = mem_alloc(raw_size, 1);
+    if (delta_apply(bytes, raw_size, input))
+        require(delta_revert(bytes, raw_size, input) && memcmp(bytes, zeros, raw_size) == 0);
+    mem_free(bytes);
+    mem_free(zeros);
+
+    size_t half = input.size / 2 / width * width;
+    const uint8_t *before = input.data, *after = before + half;
+    uint8_t *delta = mem_alloc(4 * half + DELTA_SLACK_BYTES, 1);
+    size_t size =
+        delta_make(delta, 4 * half + 2, (struct delta_versions){before, after, half, width});
+    bytes = memcpy(mem_alloc(half, 1), before, half);
+    require(size > 0 && delta_apply(bytes, half, (ckpt_bytes){delta, size}) &&
+            memcmp(bytes, after, half) == 0);
+    mem_free(bytes);
+    mem_free(delta);
+}
+
 static bool run(ckpt_bytes input)
 {
     unsigned dtype = fuzz_byte(&input) % (CKPT_F6_E3M2 + 1),
@@ -99,6 +121,7 @@ static bool run(ckpt_bytes input)
     if (input.size == 0)
         return false;
     check_round_trip(dtype, input);
+    check_deltas(1U << dtype % 4, raw_size, input);
     check_kernels_agree((struct planes_layout){1U << dtype % 4, dtype % 4 > 0 && dtype / 4 % 2},
                         input);
     struct buffer raw = {0};

@@ -11,6 +11,7 @@
 enum {
     DISKS = SITES - DISK,
     MOST_NODES = 3,
+    MOST_SPARES = 2,
     MOST_FALLBACKS = 2 /* one before a rollback, and one that has diverged */
 };
 
@@ -171,7 +172,8 @@ static void check_space(const struct launch *last, enum site where, struct keepi
         older += holding->version->save->launch != last &&
                  !may_rank(holding->version, last, rules.lowest);
     }
-    require(rules.last == 0 || rules.last > facts.rules.last + 1 || older <= MOST_FALLBACKS,
+    require(rules.last == 0 || rules.last > facts.rules.last + 1 ||
+                older <= MOST_FALLBACKS + (share_has_deltas() ? MOST_SPARES : 0),
             "site %d keeps %d checkpoints of earlier jobs", where, (int)older);
 }
 
