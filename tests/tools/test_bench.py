@@ -31,7 +31,7 @@ def test_every_target_is_reported(outcome):
         (row["section"], row["at_least"], row["at_most"])
         for row in outcome[1]
         if row["met"] is not None
-        and row["section"] not in ("cluster", "gpu", "s3")
+        and row["section"] not in ("cluster", "deltas", "gpu", "s3")
         and ": cold" not in row["name"]
     )
     assert targets == {
@@ -81,6 +81,13 @@ def test_every_s3_target_is_reported(outcome):
         1024,
         1024,
     ]
+
+
+@pytest.mark.usefixtures("s3_server")
+def test_every_target_of_deltas_is_reported(outcome):
+    rows = [row for row in outcome[1] if row["section"] == "deltas" and row["met"] is not None]
+    targets = [1, 4, 2, 0.2, 2, 2, 1.1, 2, 1.1, 1.25, 1, 3, 10]
+    assert [row["at_least"] or row["at_most"] for row in rows] == targets
 
 
 def test_the_requests_of_simulated_nodes_are_reported(outcome):
@@ -134,5 +141,7 @@ def test_the_charts_bars_are_as_long_as_the_times(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    known = "catalog, cluster, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
+    known = (
+        "catalog, cluster, deltas, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
+    )
     assert f"no section speed; there are {known}" in done.stderr

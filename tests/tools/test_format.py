@@ -222,3 +222,19 @@ def test_objects_of_both_versions_read_back_from_one_store(cli, store):
                 read_checkpoint(store, saved)[1][TENSOR, "frozen"][1] == state["frozen"].tobytes()
             )
     replay_with_and_without_a_new_snapshot(store, "uncompressed", 1)
+
+
+def test_chains_of_deltas_read_back(cli, store, make_safetensors):
+    random = np.random.default_rng(0)
+    dtypes = (np.int8, np.float16, np.float32, np.int64)
+    tensors = {t.__name__: random.integers(0, 256, 1_100_000, np.uint8).view(t) for t in dtypes}
+    for step in range(3):
+        for tensor in tensors.values():
+            raw = tensor.view(np.uint8)
+            raw[random.integers(0, len(raw), 2000)] += random.integers(1, 256, 2000, np.uint8)
+        cli("import", make_safetensors(tensors), store, f"run@{step}", "--deltas")
+
+    saved = live(replay(store)["run"])
+    assert [each.reach for each in saved] == [0, 2, 3]
+    entries = read_checkpoint(store, saved[-1])[1]
+    assert all(entries[TENSOR, name][1] == tensor.tobytes() for name, tensor in tensors.items())

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -212,3 +215,20 @@ def test_flat_shards_resume_on_any_ranks_and_export_whole(tmp_path):
     every = checkpoints(store, "video", removed=True)
     assert [each.state for each in every] == ["removed", "live", "live"]
     assert all(each.attachments == ["results"] for each in every)
+
+
+def test_a_follower_generates_with_the_bits_of_each_published_step(s3_store):
+    def start(role):
+        command = [sys.executable, EXAMPLES / "publish_and_follow.py", role, s3_store, "--steps=3"]
+        settings = os.environ | {"PYTHONPATH": str(Path(chunkpoint.__file__).parents[1])}
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings)
+
+    with start("follow") as follower, start("train") as trainer:
+        published = re.findall(r"in ([\d.]+)%", trainer.communicate()[0])
+        if trainer.returncode != 0:
+            follower.kill()
+        followed = follower.communicate()[0].splitlines()
+    assert trainer.returncode == follower.returncode == 0
+    assert [float(share) < 1 for share in published] == [False, True, True]
+    assert followed[-1].startswith("followed to step 3, bit for bit")
+    assert "'A function definition " in followed[-1]

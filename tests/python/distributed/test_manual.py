@@ -138,6 +138,15 @@ def clusters():
     assert steps_of(os.environ["TEAM"] + "/ckpts", "sft") == [7]
 
 
+def deltas():
+    model, served = (nn.Linear(512, 512).bfloat16() for _ in range(2))
+    names = {"chunkpoint": chunkpoint, "model": model, "served": served, "steps": 4}
+    yield (names := names | {"train_one_step": lambda: model.weight.data[0].mul_(2)})
+    assert steps_of("ckpts", "policy") == [1, 3, 4]
+    assert names["update"].step == 4
+    assert torch.equal(served.weight, model.weight)
+
+
 class Shrinking(lightning.LightningModule):
     """A model for either trainer, whose loss falls with every step."""
 

@@ -186,6 +186,9 @@ def measure_load(bench: Bench, job: Job, root: Path) -> Result:
 
     def warm(folder: Path, read: Callable[[], object]) -> float:
         disk.preload(folder)
+        for tensor in into.values():
+            tensor.fill_(-1)
+        job.settle()
         return timed(read) + timed(job.settle)
 
     with chunkpoint.open(root / "ours") as run:
