@@ -51,7 +51,7 @@ class History:
             names = bytes(file.get_tensor("order").tolist()).decode().split()
             first = [file.get_tensor(f"first.{name}") for name in names]
             flat = torch.cat([tensor.view(-1) for tensor in first])
-            views = flat.split([tensor.numel() for tensor in first])
+            views = torch.split(flat, [tensor.numel() for tensor in first])
             state = {n: v.view(t.shape) for n, v, t in zip(names, views, first, strict=True)}
             yield state
             for save in range(1, self.saves):

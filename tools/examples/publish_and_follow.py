@@ -41,7 +41,7 @@ def train() -> None:
     masters: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(masters.parameters(), lr=1e-6, fused=True)
     text = torch.tensor(tokenizer("\n".join(topics.values())[:100_000], verbose=False)["input_ids"])
-    batches = text.split(TOKENS)
+    batches = torch.split(text, TOKENS)
     with chunkpoint.open(args.store, "policy", keep_last=2, deltas=True) as run:
         for step in range(1, args.steps + 1):
             batch = batches[step % len(batches)][None]

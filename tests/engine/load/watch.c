@@ -158,7 +158,7 @@ static int load_own_step(void *removes, ckpt_checkpoint *checkpoint)
         expect_ok(ckpt_store_remove(other, "run@2", 0));
         ckpt_store_close(other);
     }
-    ckpt_piece w = step_tensor(step);
+    ckpt_piece w = step_tensor(0);
     return ckpt_checkpoint_load(checkpoint, &w, 1);
 }
 
