@@ -48,7 +48,7 @@ static int consider(ckpt_watch *watch, const struct run_state *run,
     if (!is_wanted(watch, summary))
         return CKPT_OK;
     if (checkpoint->state == CKPT_STATE_REMOVED) {
-        if (watch->has_looked)
+        if (watch->has_looked || summary->step == watch->last_step)
             store_warn(store,
                        "%s@%" PRId64 " was removed before the watch came to it: a hold rule keeps "
                        "checkpoints until their metric arrives",
@@ -67,15 +67,18 @@ static int consider(ckpt_watch *watch, const struct run_state *run,
     return list_add(watch->next.list, run, checkpoint);
 }
 
-/* It never goes back, and leaves older ones without a word. One that is damaged is named only if
- * nothing newer can be given. */
+/* It looks past only those that cannot be loaded or lie beyond its end, never past the one that it
+ * gave last, and leaves the rest without a word. */
 static int consider_newest(ckpt_watch *watch, const struct run_state *run)
 {
     for (size_t i = run->checkpoints.count; !watch->next.list && i-- > 0;) {
         const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
-        if (uid_equal(checkpoint->summary.id, watch->last_given))
+        const struct summary *summary = &checkpoint->summary;
+        bool counts = checkpoint_exists(checkpoint) && summary->step <= watch->last_step;
+        if (uid_equal(summary->id, watch->last_given) || (counts && !is_wanted(watch, summary)))
             break;
-        TRY(checkpoint_exists(checkpoint) ? consider(watch, run, checkpoint) : CKPT_OK);
+        TRY(counts || summary->step == watch->last_step ? consider(watch, run, checkpoint)
+                                                        : CKPT_OK);
     }
     return CKPT_OK;
 }
@@ -275,7 +278,7 @@ static int configure(ckpt_watch *watch, const ckpt_watch_options *given)
     TRY(flags_check(options->flags, CKPT_WATCH_NEWEST));
     if ((options->flags & CKPT_WATCH_NEWEST) &&
         (run_gathers(watch->run) || run_has_nodes(watch->run)))
-        return fail(CKPT_EUNSUPPORTED,
+        return fail(CKPT_EINVAL,
                     "to follow the newest checkpoint, every rank must see one store: open the run "
                     "without a gather, and if it is on several disks, in its mirror");
     if (options->from_step < 0 || options->idle_ms < 0 || options->poll_ms < 0)
@@ -292,6 +295,15 @@ static int configure(ckpt_watch *watch, const ckpt_watch_options *given)
     return read_end(watch);
 }
 
+static int agree_on_flags(struct group *group, int status, uint32_t own)
+{
+    uint32_t any = own;
+    TRY(group_compare(group, status, 0, &any));
+    return group_agree(
+        group, any == own ? CKPT_OK
+                          : fail(CKPT_EINVAL, "the ranks disagree on whether to watch the newest"));
+}
+
 int ckpt_watch_open(ckpt_watch **watch, ckpt_run *run, const ckpt_watch_options *options)
 {
     REQUIRE(watch);
@@ -300,7 +312,9 @@ int ckpt_watch_open(ckpt_watch **watch, ckpt_run *run, const ckpt_watch_options 
     ckpt_watch *opened = mem_alloc(1, sizeof *opened);
     if (opened)
         opened->run = run_retain(run);
-    int rc = group_agree(&run->group, opened ? configure(opened, options) : CKPT_ENOMEM);
+    int rc = opened ? configure(opened, options) : CKPT_ENOMEM;
+    rc = agree_on_flags(&run->group, rc, rc == CKPT_OK ? opened->options.flags : 0);
+
     if (rc == CKPT_OK)
         *watch = opened;
     else

@@ -45,8 +45,8 @@ bool dedup_recall(struct dedup *dedup, struct chunk *chunk, struct checksum key)
 struct chain *dedup_find_base(struct dedup *dedup, const struct chunk *chunk,
                               struct checksum position);
 
-/* For chunks that are stored already, and are to move. Sets `*twin` to an earlier one that is known
- * to be the same, or NULL. */
+/* For deltas, and chunks that are stored already and are to move. Sets `*twin` to an earlier one
+ * that is known to be the same, or NULL. */
 int dedup_find_twin(const struct chunk **twin, struct dedup *dedup, const struct chunk *chunk);
 
 /* Looks for the same bytes anywhere in the store, and points the chunk to them if they are found.

@@ -108,8 +108,8 @@ static int find_delta(ckpt_bytes *delta, struct dedup *dedup, const struct plann
     return CKPT_OK;
 }
 
-static int add_link(struct packer *packer, struct planned_chunk *planned, struct chain *chain,
-                    ckpt_bytes delta, struct scratch *scratch)
+static int add_link(struct dedup *dedup, struct packer *packer, struct planned_chunk *planned,
+                    struct chain *chain, ckpt_bytes delta, struct scratch *scratch)
 {
     struct coder *coder;
     struct encoded encoded;
@@ -127,7 +127,9 @@ static int add_link(struct packer *packer, struct planned_chunk *planned, struct
     TRY(chunk_add_sha256(&link->stored, delta.data));
     *planned->chunk = chunk_of_chain(chain);
     planned->is_chained = true;
-    return packer_add(packer, &link->stored, &encoded, PACK_CLASS_DELTA);
+    TRY(dedup_find_twin(&planned->link_twin, dedup, &link->stored));
+    return planned->link_twin ? CKPT_OK
+                              : packer_add(packer, &link->stored, &encoded, PACK_CLASS_DELTA);
 }
 
 int deltas_encode(struct dedup *dedup, struct packer *packer, struct planned_chunk *planned,
@@ -141,7 +143,7 @@ int deltas_encode(struct dedup *dedup, struct packer *packer, struct planned_chu
     ckpt_bytes delta = {0};
     TRY(find_delta(&delta, dedup, planned, &base, raw, scratch));
     if (delta.size > DELTA_EMPTY_BYTES)
-        return add_link(packer, planned, chain, delta, scratch);
+        return add_link(dedup, packer, planned, chain, delta, scratch);
     if (delta.size > 0) {
         *planned->chunk = base;
         planned->placed = true;

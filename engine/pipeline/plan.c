@@ -238,6 +238,10 @@ static uint64_t balance_of(const struct source *source, const struct replica *re
 
 int plan_list(struct part *part, struct plan *plan)
 {
+    VEC_EACH (planned, &plan->chunks)
+        if (planned->link_twin)
+            chunk_point_to(chunk_link(planned->chunk, chunk_link_count(planned->chunk) - 1),
+                           planned->link_twin);
     /* The first of some new twins may have left an old pack, and so have a twin of its own. */
     for (int pass = 0; pass < 2; pass++)
         VEC_EACH (planned, &plan->chunks)

@@ -49,6 +49,7 @@ struct planned_chunk {
     /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the store had
      * the same bytes. */
     const struct chunk *twin;
+    const struct chunk *link_twin; /* likewise, an equal delta of this save for its last link */
 };
 
 static inline struct checksum planned_position(const struct planned_chunk *planned)

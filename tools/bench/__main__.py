@@ -35,7 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--rounds", type=int, default=5, help="how often each contender runs (default: 5)")
     add(
-        "--dir", type=Path, help="a folder on the disk to measure, with 15 GB free (default: build)"
+        "--dir",
+        type=lambda given: Path(given).absolute(),
+        help="a folder on the disk to measure, with 15 GB free (default: build)",
     )
     add("--json", type=Path, metavar="FILE", help="also write the report here, with every time")
     add("--chart", type=Path, metavar="FILE", help="also draw the main times here, as SVG")

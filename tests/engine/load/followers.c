@@ -132,12 +132,20 @@ Test(followers, pieces_in_the_same_memory_get_each_delta_once)
     expect_columns(shard.data, 4);
 }
 
+static void start_watch_with(const ckpt_piece *piece, ckpt_watch_options options)
+{
+    options.struct_size = sizeof options;
+    options.idle_ms = 1;
+    options.pieces = piece;
+    options.piece_count = 1;
+    options.flags = CKPT_WATCH_NEWEST;
+    ckpt_watch_close(watch);
+    expect_ok(ckpt_watch_open(&watch, follower, &options));
+}
+
 static void start_watch(const ckpt_piece *piece)
 {
-    expect_ok(ckpt_watch_open(&watch, follower,
-                              &(ckpt_watch_options){sizeof(ckpt_watch_options), .idle_ms = 1,
-                                                    .pieces = piece, .piece_count = 1,
-                                                    .flags = CKPT_WATCH_NEWEST}));
+    start_watch_with(piece, (ckpt_watch_options){0});
 }
 
 static int64_t next_step(void)
@@ -160,6 +168,24 @@ Test(followers, a_watch_skips_to_the_newest_and_never_goes_back)
     expect_ok(ckpt_store_remove(trainers, "run@5", 0));
     cr_assert_eq(next_step(), -1);
     expect_text(take_warnings(store), "");
+}
+
+Test(followers, it_takes_no_older_one_because_the_newest_is_not_wanted)
+{
+    ckpt_piece w = weights_at(1);
+    expect_ok(ckpt_run_set_metrics(follower, "5", &(ckpt_metric){"score", 1}, 1));
+    start_watch_with(&w, (ckpt_watch_options){.metric = "score"});
+    cr_assert_eq(next_step(), -1);
+}
+
+Test(followers, it_says_so_if_its_last_step_is_gone)
+{
+    ckpt_piece w = weights_at(1);
+    expect_ok(ckpt_store_remove(trainers, "run@4", 0));
+    start_watch_with(&w, (ckpt_watch_options){.until = "4"});
+    cr_assert_eq(next_step(), 3);
+    cr_assert_eq(next_step(), -1);
+    cr_assert_not_null(strstr(take_warnings(store), "run@4 was removed before the watch"));
 }
 
 Test(followers, it_takes_the_one_before_if_the_newest_is_damaged)

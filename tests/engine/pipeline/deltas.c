@@ -112,6 +112,22 @@ Test(deltas, a_step_takes_a_hundredth_and_its_base_comes_from_the_ring)
     expect_whole_and_clean("store");
 }
 
+Test(deltas, tied_weights_share_their_deltas)
+{
+    start(0);
+    ckpt_piece pieces[] = {w, w};
+    pieces[1].name = "tied";
+    uint64_t alone = (advance(), advance()).written_bytes, both = 0;
+    while (step < 5) {
+        drift_on(&w, ++step);
+        both = save_pieces(pieces, 2).written_bytes;
+    }
+    cr_assert_lt(both, alone * 5 / 4);
+    expect_ok(fixture_compare(store, "run", pieces, 2));
+    stop();
+    expect_whole_and_clean("store");
+}
+
 Test(deltas, a_new_job_or_a_small_budget_reads_the_base_back)
 {
     start(0);

@@ -300,6 +300,7 @@ def test_a_load_that_finds_damage_makes_the_one_before_the_latest(tmp_path):
         state = {"w": torch.full((1000,), step)}
         dcp.save(state, storage_writer=Writer(tmp_path, step=step, compress=False))
     damage(tmp_path, state["w"].numpy())
+    state["w"].zero_()
     with pytest.raises(CheckpointException, match=r'default@2 is damaged.*"w"'):
         loaded(tmp_path, state)
     with pytest.warns(chunkpoint.CheckpointWarning, match="default@2 is damaged"):

@@ -231,4 +231,4 @@ def test_a_follower_generates_with_the_bits_of_each_published_step(s3_store):
     assert trainer.returncode == follower.returncode == 0
     assert [float(share) < 1 for share in published] == [False, True, True]
     assert followed[-1].startswith("followed to step 3, bit for bit")
-    assert "'A function definition " in followed[-1]
+    assert re.search(r"'A function definition.{3}", followed[-1])

@@ -48,14 +48,16 @@ def assert_as_pretrained(model, folder, kind=None):
 
 
 def assert_opens(tmp_path, folder, like):
-    """Directly, and as an import."""
-    direct, imported = copy.deepcopy(like), copy.deepcopy(like)
+    """Directly, and as an import that is resumed or followed."""
+    direct, imported, followed = (copy.deepcopy(like) for _ in range(3))
     assert chunkpoint.load(folder, into=direct) == ([], [])
     assert_as_pretrained(direct, folder)
     chunkpoint.import_checkpoint(folder, tmp_path / "store", "default", 0)
     with chunkpoint.open(tmp_path / "store") as run:
         run.resume(imported)
+        next(run.watch(into=followed, newest=True))
     assert_as_pretrained(imported, folder)
+    torch.testing.assert_close(followed.state_dict(), imported.state_dict(), rtol=0, atol=0)
 
 
 def rewrite(folder, change):

@@ -93,8 +93,9 @@ def test_a_follower_keeps_its_old_weights_whole_if_storage_fails(s3_store, s3_pr
         save(1)
         assert next(updates).step == state["step"] == 1
         old = {name: state[name].clone() for name in "ab"}
-        s3_proxy.on(f"GET .*{save(2)}/pack-", error(403, "AccessDenied"), times=math.inf)
+        skipped = save(2)
         save(3)
+        s3_proxy.on(f"GET .*{skipped}/pack-", error(403, "AccessDenied"), times=math.inf)
         with pytest.raises(chunkpoint.Error, match="AccessDenied"):
             next(updates)
         assert state["step"] == 1

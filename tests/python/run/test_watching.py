@@ -93,7 +93,7 @@ def test_only_the_weights_are_read(run, store):
     assert steps(run.watch(into=copy, only="model.", rename={"model.": ""}, until=1)) == [1]
     assert torch.equal(copy.weight, model.weight)
     with pytest.warns(chunkpoint.CheckpointWarning, match="passes over .*optim.moments"):
-        assert not steps(run.watch(into={"optim": {"moments": moments}}, until=1))
+        assert not steps(run.watch(into={"optim": {"moments": moments * 0}}, until=1))
 
 
 def test_a_timeout_ends_the_loop_unless_an_end_was_named(run):

@@ -9,10 +9,10 @@ from __future__ import annotations
 import copy
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .._engine import _geometry
 from .._engine import _library as c
@@ -170,6 +170,12 @@ class _Assembled(_Made):
         return self._add(name, dtype_code(traced.dtype), tuple(traced.shape))
 
     def fill(self, batch: Batch) -> None:
+        self._stored.fill(self._blocks_for(batch))
+
+    def prefetch(self, batch: Batch) -> None:
+        self._stored.prefetch(self._blocks_for(batch))
+
+    def _blocks_for(self, batch: Batch) -> Batch:
         inner = Batch()
         inner.device = batch.device
         for entry, piece in self._wanted(batch):
@@ -190,7 +196,11 @@ class _Assembled(_Made):
                     start = address + skipped * item_size(entry.dtype)
                     flags = piece.flags & c.PIECE_DEVICE
                     inner.add(block.entry.name, layout, start, batch, flags, c.SHARED)
-        self._stored.fill(inner)
+        return inner
+
+
+class Maker(Protocol):
+    def __call__(self, prefetches: bool = False) -> dict[str, Any]: ...
 
 
 class _Computed(_Made):
@@ -198,11 +208,15 @@ class _Computed(_Made):
 
     def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
-        self._makers: dict[str, Callable[[], dict[str, Any]]] = {}
+        self._makers: dict[str, Maker] = {}
 
-    def add(self, name: str, like: Any, make: Callable[[], dict[str, Any]]) -> Node:
+    def add(self, name: str, like: Any, make: Maker) -> Node:
         self._makers[name] = make
         return self._add(name, dtype_code(like.dtype), tuple(like.shape))
+
+    def prefetch(self, batch: Batch) -> None:
+        for make in {self._makers[entry.name] for entry, _ in self._wanted(batch)}:
+            make(prefetches=True)
 
     def fill(self, batch: Batch) -> None:
         made: dict[str, Any] = {}
@@ -234,11 +248,12 @@ class Conversions:
         made = converter.convert(name, model=self._model, config=self._model.config)
         return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
 
-    def _read(self, entries: list[Entry]) -> list[Any]:
-        transfer, tensors = Transfer(), [_blank(entry, "cpu") for entry in entries]
+    def _read(self, entries: list[Entry], prefetches: bool) -> list[Any]:
+        # Zeroed, so that a load needs just what its prefetch has fetched.
+        transfer, tensors = Transfer(), [_blank(entry, "cpu").zero_() for entry in entries]
         for entry, tensor in zip(entries, tensors):
             transfer.tensor(self._stored, entry, tensor, _geometry.whole(entry.shape))
-        transfer.read_data()
+        (transfer.prefetch if prefetches else transfer.read_data)()
         return tensors
 
     def add(self, name: str, converter: Any, sources: list[Source], dtype: Any) -> dict[str, Node]:
@@ -250,8 +265,9 @@ class Conversions:
                 traced = run(map(_traced, entries))
                 return {key: self._assembled.add(key, each) for key, each in traced.items()}
 
-        def compute() -> dict[str, Any]:
-            return run([each.to(dtype) for each in self._read(entries)])
+        def compute(prefetches: bool = False) -> dict[str, Any]:
+            tensors = self._read(entries, prefetches)
+            return {} if prefetches else run([each.to(dtype) for each in tensors])
 
         try:
             try:

@@ -28,8 +28,9 @@ class Loaded(Unmatched):
     """The names that only the destination has, and those that only the checkpoint has. It unpacks
     to those two."""
 
-    checkpoint: Checkpoint
-    read_bytes: int  # that this rank fetched, which leaves out what the destination held
+    # These two are None after a load from files.
+    checkpoint: Checkpoint | None = None
+    read_bytes: int | None = None  # that this rank fetched, without what the destination held
 
 
 class Restored(NamedTuple):
@@ -165,8 +166,6 @@ def fill(
     if asides := [str(each) for each in restore.transfer.set_aside]:
         warnings.append(f"files had other contents than the saved ones, now in {some(asides)}")
     loaded = Loaded(restore.missing, unexpected + restore.refused)
-    loaded.checkpoint = stored.info
-    loaded.read_bytes = sum(each.read_bytes for each in (stored, *options.bases))
     return Restored(
         loaded, restore.skipped, restore.random_states, warnings, restore.held, left_out
     )

@@ -378,6 +378,8 @@ class Run:
                 prefetches=prefetches,
             )
             restored = _loading.fill(into, stored, session.ranks, session.together, options)
+            restored.loaded.checkpoint = stored.info
+            restored.loaded.read_bytes = sum(each.read_bytes for each in (stored, *bases))
         session.notes += restored.warnings
         return restored.loaded
 
@@ -409,7 +411,7 @@ class Run:
 
         def load(stored: Stored) -> Watched:
             loaded = None if into is None else self._fill(into, stored, selection, strict, newest)
-            return Watched(**vars(stored.info), read_bytes=loaded.read_bytes if loaded else 0)
+            return Watched(**vars(stored.info), read_bytes=(loaded and loaded.read_bytes) or 0)
 
         return follow(self._session, options, load)
 
