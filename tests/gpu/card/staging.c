@@ -115,6 +115,7 @@ Test(staging, a_load_whose_storage_fails_leaves_no_copy_behind)
     set_up(STAGING);
     ckpt_checkpoint *checkpoint;
     expect_ok(ckpt_run_save(on.run, 1, &live, 1, NULL));
+    card_spoil(&live);
     expect_ok(ckpt_checkpoint_open(&checkpoint, on.store, "run@1"));
     faults_add(
         (struct fault){.ops = FAULT_GET, .key = "/pack-", .skip = 1, .status = CKPT_EACCESS});
