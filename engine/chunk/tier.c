@@ -79,7 +79,8 @@ const struct tier_kernel tier_kernel_portable = {encode, decode};
 
 const struct tier_kernel *tier_kernel_fastest(void)
 {
-    const struct tier_kernel *kernel = tier_kernel_avx2();
+    const struct tier_kernel *kernel = tier_kernel_avx512();
+    kernel = kernel ? kernel : tier_kernel_avx2();
     kernel = kernel ? kernel : tier_kernel_neon();
     return kernel ? kernel : &tier_kernel_portable;
 }

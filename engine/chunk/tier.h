@@ -30,6 +30,7 @@ struct tier_kernel {
 
 /* The portable one defines the result. The others are NULL on a CPU that cannot run them. */
 extern const struct tier_kernel tier_kernel_portable;
+const struct tier_kernel *tier_kernel_avx512(void);
 const struct tier_kernel *tier_kernel_avx2(void);
 const struct tier_kernel *tier_kernel_neon(void);
 const struct tier_kernel *tier_kernel_fastest(void);
