@@ -1,7 +1,8 @@
 """Checks the layout of the Python package whose folder is named on the command line.
 
 Imports point down between its folders, no modules import each other in a cycle, and no folder is
-too large. An import for annotations alone must point down too, but makes no cycle.
+too large. The adapters import only the package's public names. An import for annotations alone
+must point down too, but makes no cycle.
 """
 
 import ast
@@ -26,6 +27,7 @@ LAYERS = [
     "_errors",
 ]
 MOST_FOLDER_LINES = 5000
+ADAPTERS = ["accelerate.py", "deepspeed.py", "jax.py", "megatron.py", "torchtitan.py"]
 
 
 def layer(module: Path) -> str:
@@ -59,6 +61,8 @@ def problems(package: Path) -> Iterator[str]:
         for line, target, is_run in imports(package, module):
             if layer(target) in LAYERS[: LAYERS.index(layer(module))]:
                 yield f"{module}:{line}: imports {target}, which is above it"
+            if str(module) in ADAPTERS and str(target).startswith("_"):
+                yield f"{module}:{line}: imports {target}, which other adapters cannot"
             if is_run:
                 order.add(module, target)
     try:

@@ -95,21 +95,23 @@ end_jobs() {
 
 # Makes $1 an environment with tests/requirements.txt, or waits for another process that is doing so.
 install_python() {
-    local venv=$1 list=$root/tests/requirements.txt index
+    local venv=$1 index install lists=("$root"/tests/requirements{,-no-deps}.txt)
     mkdir -p "$cache"
     (
         flock 9
-        [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
+        [[ -x $venv/bin/python ]] && cmp -s <(cat "${lists[@]}") "$venv/requirements.txt" && exit
         heading "Installing Python packages into $venv"
         [[ -x $venv/bin/python && -f $venv/requirements.txt ]] || python3 -m venv --clear "$venv"
         # uv unpacks in parallel, but does not read pip's choice of index.
         "$venv/bin/pip" install --quiet uv
         index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
-        UV_HTTP_TIMEOUT=300 "$venv/bin/uv" pip install --quiet --no-cache \
-            --python "$venv/bin/python" ${index:+--default-index "$index"} -r "$list"
+        install=(env UV_HTTP_TIMEOUT=300 "$venv/bin/uv" pip install --quiet --no-cache
+            --python "$venv/bin/python" ${index:+--default-index "$index"})
+        "${install[@]}" -r "${lists[0]}"
+        "${install[@]}" --no-deps -r "${lists[1]}"
         # Compiles the modules that every test worker imports, which are a fraction of them all.
         quietly "$venv/bin/python" -c 'import lightning, pandas, peft; from transformers import Trainer'
-        cp "$list" "$venv/requirements.txt"
+        cat "${lists[@]}" >"$venv/requirements.txt"
     ) 9>"$cache/venv.lock"
 }
 

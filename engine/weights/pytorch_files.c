@@ -44,6 +44,23 @@ bool pytorch_file_is_dcp_metadata(const char *path)
     return NAMED(path, ".metadata", "__[0-9]*.metadata");
 }
 
+bool pytorch_file_is_zero(const char *path)
+{
+    return NAMED(path, "*zero_pp_rank_*_mp_rank_00_optim_states.pt", "mp_rank_00_model_states.pt",
+                 "zero_pp_rank_*_mp_rank_00_model_states.pt");
+}
+
+bool pytorch_file_is_first_zero(const char *path)
+{
+    return NAMED(path, "*zero_pp_rank_0_mp_rank_00_optim_states.pt");
+}
+
+bool pytorch_file_keeps_zero_unread(const char *path)
+{
+    return NAMED(path, "*_states.pt", "*.tensor.swp", "trainer_state.json") &&
+           !pytorch_file_is_zero(path);
+}
+
 bool pytorch_file_is_trainer_state(const char *path)
 {
     return NAMED(path, "training_args.bin", "optim*", "*scheduler*", "scaler.*", "rng_state*",

@@ -15,6 +15,15 @@ bool pytorch_file_is_index(const char *path);
 bool pytorch_file_is_dcp_data(const char *path);
 bool pytorch_file_is_dcp_metadata(const char *path);
 
+/* The states of DeepSpeed's ZeRO without any other parallelism, and the one of them that every such
+ * folder has. */
+bool pytorch_file_is_zero(const char *path);
+bool pytorch_file_is_first_zero(const char *path);
+
+/* What DeepSpeed writes only with experts, pipelines, tensor parallelism or NVMe, and the file by
+ * which Hugging Face's Trainer marks a folder that it reads itself. */
+bool pytorch_file_keeps_zero_unread(const char *path);
+
 /* Whether it is named like what a trainer keeps beside the weights: optimizer.pt and the like. */
 bool pytorch_file_is_trainer_state(const char *path);
 

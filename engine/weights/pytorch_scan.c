@@ -157,6 +157,29 @@ static const struct source_file *only_candidate(const struct weights_scan *scan)
     return count == 1 ? only : NULL;
 }
 
+/* The first file of the source's only folder of ZeRO's states, if those can be made whole. */
+static const struct source_file *only_zero(const struct weights_scan *scan)
+{
+    const struct source_file *first = NULL;
+    VEC_EACH (file, &source_list(scan->source)->files) {
+        if (pytorch_file_keeps_zero_unread(file->path) ||
+            (first && pytorch_file_is_first_zero(file->path)))
+            return NULL;
+        first = pytorch_file_is_first_zero(file->path) ? file : first;
+    }
+    return first;
+}
+
+static int add_zero(struct weights_scan *scan, const struct source_file *first)
+{
+    bool is_pickle = false;
+    TRY(pytorch_file_sniff(&is_pickle, first, scan->cancel));
+    VEC_EACH (file, &source_list(scan->source)->files)
+        if (is_pickle && share_folder(file->path, first->path) && pytorch_file_is_zero(file->path))
+            TRY(add_file(scan, first->path, file, NULL));
+    return CKPT_OK;
+}
+
 /* As for safetensors: each set's folder, less what all of them share. */
 static int assign_prefixes(struct weights_scan *scan)
 {
@@ -202,7 +225,9 @@ static int search_folder(struct weights_scan *scan, struct map *best, bool model
             TRY(add_set(scan, file));
     if (top || scan->pickles.count > 0)
         return assign_prefixes(scan);
-    const struct source_file *only = only_candidate(scan);
+    const struct source_file *zero = only_zero(scan), *only = only_candidate(scan);
+    if (zero)
+        return add_zero(scan, zero);
     return only ? add_unsharded(scan, only) : CKPT_OK;
 }
 
@@ -212,7 +237,7 @@ int pytorch_scan_expect(bool *expected, struct file_source *folder)
     struct weights_scan scan = {.source = folder};
     struct map best = {0};
     int rc = find_standard(&best, source_list(folder));
-    bool has_candidate = only_candidate(&scan) != NULL;
+    bool has_candidate = only_zero(&scan) || only_candidate(&scan);
     VEC_EACH (file, &source_list(folder)->files)
         has_candidate |= precedence(file->path) < COUNT_OF(standard);
     *expected =
@@ -249,17 +274,22 @@ int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *met
     return file->local ? CKPT_OK : source_fetch(&file->local, file->file, meter);
 }
 
+static const char *format_of(const struct pytorch_file *file)
+{
+    if (pytorch_file_is_dcp_data(file->set))
+        return pytorch_file_is_dcp_data(file->file->path) ? "dcp.data" : "dcp.metadata";
+    bool is_in_folder = source_list(file->file->owner)->is_folder;
+    return is_in_folder && pytorch_file_is_first_zero(file->set) ? "zero" : "torch.save";
+}
+
 int pytorch_scan_table(ckpt_table **table, const struct weights_scan *scan)
 {
     static const char *const columns[] = {"root", "path", "format", "prefix", "local", "names"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
     VEC_EACH (file, &scan->pickles) {
-        const char *path = file->file->path;
         table_add_text(*table, root_of(scan));
-        table_add_text(*table, path);
-        table_add_text(*table, !pytorch_file_is_dcp_data(file->set) ? "torch.save"
-                               : pytorch_file_is_dcp_data(path)     ? "dcp.data"
-                                                                    : "dcp.metadata");
+        table_add_text(*table, file->file->path);
+        table_add_text(*table, format_of(file));
         table_add_text(*table, file->prefix);
         table_add_text(*table, file->local);
         table_add_text(*table, file->names);

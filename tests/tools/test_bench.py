@@ -58,6 +58,9 @@ def test_every_target_is_reported(outcome):
         ("ranks", 2.5, None): 1,
         ("ranks", None, 20): 1,
         ("ranks", None, 256): 2,
+        ("frameworks", 1.3, None): 2,
+        ("frameworks", None, 1): 2,
+        ("frameworks", None, 256): 2,
         ("scale", None, 10): 12,
     }
 

@@ -734,9 +734,9 @@ enum {
 /* Reads weights in PyTorch's own formats, which the engine cannot; the Python package has one. It
  * is called on the operation's thread, and gives whole tensors and blobs as pieces that stay valid
  * until its next call or the operation's end. Columns of `files`: root and path (together, the name
- * for messages), format ("torch.save", "dcp.metadata" or "dcp.data"), prefix (for its tensors'
- * names; files that share one belong together), local (a path to open) and names (a JSON array
- * of the tensors that an index puts in the file, or null). */
+ * for messages), format ("torch.save", "dcp.metadata", "dcp.data" or "zero"), prefix (for its
+ * tensors' names; files that share one belong together), local (a path to open) and names (a JSON
+ * array of the tensors that an index puts in the file, or null). */
 typedef int (*ckpt_pickle_fn)(void *arg, const ckpt_table *files, const ckpt_piece **pieces,
                               size_t *count);
 

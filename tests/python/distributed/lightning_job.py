@@ -14,10 +14,27 @@ import torch.distributed as dist
 from chunkpoint.lightning import enable, load_from_checkpoint
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
-from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked, store_in
+from trainer_parts import (
+    TEXTS,
+    Counted,
+    Overlap,
+    Stream,
+    deepspeed_on_cpus,
+    die,
+    digest,
+    llama,
+    masked,
+    store_in,
+    zero_config,
+)
 
 
 class Language(pl.LightningModule):
@@ -52,6 +69,9 @@ class Language(pl.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate)
         schedulers = torch.optim.lr_scheduler
+        if isinstance(self.trainer.strategy, DeepSpeedStrategy):  # it takes only one
+            scheduler = {"scheduler": schedulers.ExponentialLR(optimizer, 0.95), "interval": "step"}
+            return [optimizer], [scheduler]
         # With this threshold every epoch is a plateau, so one that is missed shows.
         plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.8, patience=0, threshold=0.9)
         return [optimizer], [
@@ -102,6 +122,23 @@ class FSDPOnCPUs(FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=cpu, use_orig_params=True)
 
 
+class DeepSpeedOnCPUs(DeepSpeedStrategy):
+    """The same goes for DeepSpeedStrategy."""
+
+    def __init__(self):
+        deepspeed_on_cpus()
+        config = {"zero_allow_untested_optimizer": True, **zero_config(3)}
+        super().__init__(config=config, logging_batch_size_per_gpu=4)
+
+    @property
+    def root_device(self):
+        return torch.device("cpu", 0)
+
+    def setup_environment(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+
 def _loader(data):
     if data == "stream":
         return DataLoader(Stream(), 4, collate_fn=masked)
@@ -118,32 +155,13 @@ def _loader(data):
     return DataLoader(TEXTS, 4, shuffle=True, collate_fn=masked, **options)
 
 
-class Counted(torch.utils.data.IterableDataset):
-    """A stream that knows its place."""
-
-    place = 0
-
-    def __iter__(self):
-        while self.place < len(TEXTS):
-            self.place += 1
-            yield TEXTS[self.place - 1]
-        self.place = 0
-
-    def state_dict(self):
-        return {"place": self.place}
-
-    def load_state_dict(self, state):
-        self.place = state["place"]
-
-
 def make(folder, callbacks=(), strategy="auto", **settings):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("error", chunkpoint.CheckpointWarning)
     if dist.is_initialized():
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
-        kind = {"auto": DDPStrategy, "fsdp": FSDPOnCPUs, "parallel": ModelParallelStrategy}[
-            strategy
-        ]
+        kinds = {"auto": DDPStrategy, "fsdp": FSDPOnCPUs, "parallel": ModelParallelStrategy}
+        kind = {**kinds, "deepspeed": DeepSpeedOnCPUs}[strategy]
         sizes = {"data_parallel_size": dist.get_world_size(), "tensor_parallel_size": 1}
         strategy = kind(**(sizes if strategy == "parallel" else {}))
         settings.update(devices=dist.get_world_size(), plugins=[Joined()])
@@ -311,8 +329,8 @@ def refusals(folder):
     refused("is not a Lightning Trainer", Language())
     refused("no option keep_lats", make(folder), keep_lats=2)
     trainer = make(folder)
-    trainer._accelerator_connector.strategy = object.__new__(pl.strategies.DeepSpeedStrategy)
-    refused("DeepSpeedStrategy is not covered", trainer)
+    trainer._accelerator_connector.strategy = object.__new__(pl.strategies.XLAStrategy)
+    refused("XLAStrategy is not covered", trainer)
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(pl.loops._FitLoop, "on_advance_end")
         refused(r"Lightning \S+ is not covered: _FitLoop has no on_advance_end", make(folder))

@@ -41,6 +41,7 @@ CASES = {
     "DDP": ([4], 4, {"ranks": 2}),
     "FSDP": ([2], 2, {"ranks": 2, "strategy": "fsdp", "max_steps": 4}),
     "ModelParallelStrategy": ([2], 2, {"ranks": 2, "strategy": "parallel", "max_steps": 4}),
+    "DeepSpeedStrategy": ([2], 2, {"ranks": 2, "strategy": "deepspeed", "max_steps": 4}),
 }
 
 
@@ -55,7 +56,8 @@ def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, s
     assert resumed["note"] == f"step {start // settings.get('accumulate_grad_batches', 1)}"
     assert not list(tmp_path.rglob("*.ckpt"))
     with chunkpoint.open(tmp_path / "store", "run") as run:
-        assert "net.lm_head.weight" in run.load()["model"]  # refused if anything were pickled
+        saved = run.load()["model"]  # refused if anything were pickled
+    assert "net.lm_head.weight" in saved.get("module", saved)
 
     if settings.get("strategy") == "parallel":
         with pytest.raises(AssertionError, match="were saved by a sharded strategy"):

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import textwrap
+import types
 from pathlib import Path
 
 import chunkpoint
@@ -178,6 +179,48 @@ def trainers():
     assert names["best"].weight.item() == pytest.approx(0.8**8)
 
 
+def frameworks():
+    from megatron_job import on_cpus
+    from trainer_parts import deepspeed_on_cpus
+
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    torch.distributed.destroy_process_group = lambda _: None  # the snippets are one process's
+    deepspeed, _ = deepspeed_on_cpus(), on_cpus()
+    import jax
+    from accelerate import Accelerator
+    from megatron.core.dist_checkpointing import ShardedTensor
+    from torchtitan.components.checkpointer import CheckpointManager
+
+    inner, config = training(), {"train_micro_batch_size_per_gpu": 1}
+    given = {"model": inner["model"], "optimizer": inner["optimizer"], "config": config}
+    yield (
+        names := training()
+        | {
+            "engine": deepspeed.initialize(**given)[0],
+            "next_batch": lambda: torch.ones(4),
+            "steps": 200,
+            "accelerator": Accelerator(cpu=True),
+            "loader": torch.utils.data.DataLoader(torch.ones(100, 4)),
+            "config": types.SimpleNamespace(checkpointer=CheckpointManager.Config()),
+            "sharded_state_dict": lambda: {
+                "w": ShardedTensor.from_rank_offsets("w", torch.ones(2))
+            },
+            "train_state": jax.numpy.zeros(2),
+            "train_step": lambda state: state + 1,
+        }
+    )
+    assert steps_of("ckpts", "zero") == steps_of("ckpts", "gpt") == [100, 200]
+    assert steps_of("ckpts", "loop") == [1, 2] and steps_of("ckpts", "jax") == [100, 200]
+    assert names["config"].checkpointer.run == "titan"
+
+
+def adapters():
+    yield (names := {})
+    assert names["column"].tolist() == [[1], [0], [0]]
+    assert names["table"].rows.shape == (5, 2)
+    assert steps_of("ckpts", "data") == list(range(1, 11))
+
+
 def command_line():
     weights_at("gpt2/model.safetensors")
     yield {}
@@ -277,7 +320,7 @@ def test_the_python_and_shell_snippets_run(page, hub_url, tmp_path, request):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
     }
-    run(2 if page == "distributed" else 0, follow, page, tmp_path, environment)
+    run({"distributed": 2, "frameworks": 1}.get(page, 0), follow, page, tmp_path, environment)
 
 
 def compile_c(page, folder, *flags, after=""):

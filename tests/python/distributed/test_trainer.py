@@ -45,6 +45,8 @@ CASES = {
         {"ranks": 2, "lora": True, "logging_steps": 3, "eval_strategy": "epoch", "max_steps": 7},
     ),
     "FSDP": ([2], {"ranks": 2, "fsdp": True, "save_steps": 2, "max_steps": 4}),
+    "ZeRO-2 with LoRA": ([4], {"ranks": 2, "deepspeed": 2, "lora": True}),
+    "ZeRO-3": ([4], {"ranks": 2, "deepspeed": 3}),
 }
 
 
@@ -61,9 +63,13 @@ def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, s
     with chunkpoint.open(tmp_path / "store", "run") as run:
         saved = run.load()  # refused if anything were pickled
         assert run.checkpoint().metadata["args"]["learning_rate"] == 1e-2
-    assert all("lora_" in name for name in saved["model"]) == ("lora" in settings)
+    is_partial = "lora" in settings and "deepspeed" not in settings
+    assert all("lora_" in name for name in saved["model"]) == is_partial
     if settings.get("eval_strategy") == "epoch" and "ranks" not in settings:
         assert kept(tmp_path / "store", "run")[6].metrics["eval_loss"] == whole["evaluations"][0][1]
+    if "deepspeed" in settings:
+        settings.update(ranks=1, deepspeed=1)
+        assert list(job(TRAIN, tmp_path, "run", resume=8, **settings)["weights"]) == [9]
     if "fsdp" in settings:
         assert list(job(TRAIN, tmp_path, "run", resume=2, max_steps=4)["weights"]) == [3, 4]
 
@@ -75,6 +81,11 @@ def test_the_limit_counts_the_best_which_is_loaded_at_the_end(tmp_path):
     assert checkpoints[4].metrics["eval_score"] == 0.9
     assert checkpoints[4].metrics["eval_perplexity"] > 1
     assert checkpoints[4].metrics["loss"] == done["losses"][4]
+    assert (done["best"], done["final"]) == ("run@4", done["weights"][4])
+
+
+def test_the_best_is_loaded_into_a_deepspeed_engine(tmp_path):
+    done = job(TRAIN, tmp_path, "run", ranks=1, deepspeed=3, load_best_model_at_end=True, **RANKED)
     assert (done["best"], done["final"]) == ("run@4", done["weights"][4])
 
 

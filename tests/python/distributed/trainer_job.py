@@ -1,18 +1,29 @@
 """Training jobs on Hugging Face's Trainer."""
 
 import math
-import os
 import shutil
 import warnings
 
 import chunkpoint
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from chunkpoint.transformers import enable
 from tokenizers import Tokenizer, models
-from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked, store_in
+from trainer_parts import (
+    TEXTS,
+    Overlap,
+    Stream,
+    as_launched,
+    deepspeed_on_cpus,
+    die,
+    digest,
+    llama,
+    masked,
+    shard_on_cpus,
+    store_in,
+    zero_config,
+)
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 
@@ -58,31 +69,18 @@ class Watcher(TrainerCallback):
             die(self.checkpoints.run)
 
 
-def _shard_on_cpus():
-    """Accelerate offers FSDP to accelerators only, though it runs on CPUs."""
-    from accelerate.state import AcceleratorState, DistributedType
-
-    initialize = AcceleratorState.__init__
-
-    def with_fsdp(self, *arguments, fsdp_plugin=None, **keywords):
-        initialize(self, *arguments, **keywords)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    AcceleratorState.__init__ = with_fsdp
-
-
 def make(
     folder, seed=0, data="table", lora=False, scores=None, patience=None, warns="error", **settings
 ):
     transformers.logging.set_verbosity_error()
     warnings.simplefilter(warns, chunkpoint.CheckpointWarning)
-    if dist.is_initialized():
-        rank, size = str(dist.get_rank()), str(dist.get_world_size())
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    if settings.get("fsdp"):
-        _shard_on_cpus()
+    as_launched()
+    if settings.get("fsdp") or settings.get("deepspeed"):
+        shard_on_cpus()
+    if settings.get("deepspeed"):
+        deepspeed_on_cpus()
+        auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
+        settings["deepspeed"] = {**auto, **zero_config(settings["deepspeed"])}
     model = llama(0 if lora else seed)
     if lora:
         from peft import LoraConfig, get_peft_model
@@ -211,8 +209,8 @@ def refusals(folder):
     refused("takes a transformers.Trainer", trainer.model)
     refused("no option keep_lats", trainer, keep_lats=2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.args, "deepspeed", "zero3.json")
-        refused("DeepSpeed is not covered", trainer)
+        patch.setattr(transformers.utils, "is_sagemaker_mp_enabled", lambda: True)
+        refused("SageMaker's model parallelism is not covered", trainer)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer.args, "push_to_hub", True)
         refused("hub_strategy", trainer)

@@ -1,6 +1,8 @@
 """What the jobs for Hugging Face's Trainer and for Lightning share."""
 
 import hashlib
+import importlib
+import logging
 import multiprocessing
 import os
 import random
@@ -44,10 +46,29 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(TEXTS)
 
 
+class Counted(torch.utils.data.IterableDataset):
+    """A stream that knows its place."""
+
+    place = 0
+
+    def __iter__(self):
+        while self.place < len(TEXTS):
+            self.place += 1
+            yield TEXTS[self.place - 1]
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
 def digest(module):
     found = hashlib.sha256()
-    for _, value in sorted(module.state_dict().items()):
-        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+    for _, value in sorted(module.state_dict(keep_vars=True).items()):
+        held = getattr(value, "ds_tensor", value).detach()  # under ZeRO-3, this rank's part
+        whole = held.full_tensor() if hasattr(held, "full_tensor") else held
         found.update(whole.numpy().tobytes())
     return found.hexdigest()
 
@@ -78,3 +99,52 @@ class Overlap:
 
     def __call__(self, commit):
         self.seen.append(self.went_on.wait(120))
+
+
+def as_launched():
+    """Gives a rank the variables that a launcher would have."""
+    if dist.is_initialized():
+        rank, size = str(dist.get_rank()), str(dist.get_world_size())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def deepspeed_on_cpus():
+    as_launched()
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    deepspeed = importlib.import_module("deepspeed")
+    # Its own all-reduce would have to be compiled, and gloo does the same.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    accelerator = type(deepspeed.accelerator.get_accelerator())
+    accelerator.is_fp16_supported = lambda _: True  # it asks for a CPU that is fast at it
+    accelerator.supported_dtypes = lambda _: [torch.float32, torch.bfloat16, torch.float16]
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    return deepspeed
+
+
+def zero_config(stage, **zero):
+    """With small buckets, and some parameters that ZeRO-3 keeps gathered."""
+    buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    if stage == 3:
+        buckets.update(stage3_param_persistence_threshold=20, stage3_prefetch_bucket_size=100)
+        buckets.update(sub_group_size=300)
+    return {"zero_optimization": {"stage": stage, **buckets, **zero}}
+
+
+def shard_on_cpus():
+    """Accelerate offers FSDP and DeepSpeed to accelerators only, though they run on CPUs."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    initialize = AcceleratorState.__init__
+
+    def with_plugins(self, *arguments, fsdp_plugin=None, deepspeed_plugin=None, **keywords):
+        initialize(self, *arguments, deepspeed_plugin=deepspeed_plugin, **keywords)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        if deepspeed_plugin is not None:
+            self.distributed_type = DistributedType.DEEPSPEED
+            self.deepspeed_plugins = deepspeed_plugin
+            deepspeed_plugin.set_mixed_precision("no")
+            deepspeed_plugin.select(_from_accelerator_state=True)
+
+    AcceleratorState.__init__ = with_plugins

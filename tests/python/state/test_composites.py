@@ -3,7 +3,6 @@
 import json
 
 import chunkpoint
-import numpy as np
 import pytest
 import torch
 from torchao.optim.subclass_4bit import OptimState4bit
@@ -115,21 +114,3 @@ def test_a_sparse_tensor_of_another_shape_is_refused_and_left_alone(run):
     with pytest.raises(chunkpoint.MismatchError, match=r'"y" was saved with the shape \[4, 5\]'):
         run.resume(state)
     assert_same(dict(facts(state)), before)
-
-
-def test_a_jax_array_is_replaced_by_one_with_the_saved_values(python, store):
-    """In a process of its own, since JAX's threads would not survive the forks of other tests."""
-    script = """
-        import sys, chunkpoint, jax, jax.numpy as jnp
-
-        def state(start):
-            return {"w": [jnp.arange(start, start + 6, dtype=jnp.bfloat16).reshape(2, 3)]}
-
-        with chunkpoint.open(sys.argv[1]) as run:
-            run.save(1, state(1))
-            run.resume(own := state(9))
-        (array,) = own["w"]
-        assert isinstance(array, jax.Array) and array.dtype == jnp.bfloat16
-        print(array.tolist())
-    """
-    assert np.array_equal(json.loads(python(script, store).stdout), [[1, 2, 3], [4, 5, 6]])

@@ -2,6 +2,8 @@
 
 Each package imports only those below it:
 
+  accelerate, deepspeed, jax, megatron, torchtitan
+                                 adapters, which import only the names that are listed here
   dcp, lightning, transformers   the plug-ins; _command serves the command line
   _adapters                      what the plug-ins are made of
   _run                           the Run that users hold: start reading at Run.save and Run.resume
@@ -16,6 +18,8 @@ Each package imports only those below it:
 import importlib as _importlib
 import typing as _typing
 
+from ._adapters._common import require
+from ._adapters._data_position import DataPosition
 from ._engine._handles import Checkpoint
 from ._engine._library import lib as _lib
 from ._errors import (
@@ -35,12 +39,15 @@ from ._errors import (
 from ._formats._imports import ImportedFolder, import_checkpoint, import_run
 from ._formats._weights import load
 from ._load._loading import Loaded
+from ._ranks._communicator import Communicator, register_group
 from ._run._commits import Commit
 from ._run._open import open
 from ._run._resume import Resumed
 from ._run._run import Run
 from ._run._save import MirrorLag, Save, Saved
-from ._state._markers import RNG, Files, FlatShard, PerRank, Trainable
+from ._state._markers import RNG, Files, FlatShard, PerRank, Trainable, Weights
+from ._state._registry import register
+from ._state._shards import Shard
 
 __version__: str = _lib.ckpt_version().decode()
 
@@ -49,8 +56,10 @@ __all__ = [
     "Checkpoint",
     "CheckpointWarning",
     "Commit",
+    "Communicator",
     "ConflictError",
     "CorruptError",
+    "DataPosition",
     "DeviceError",
     "Error",
     "ExistsError",
@@ -68,19 +77,24 @@ __all__ = [
     "Run",
     "Save",
     "Saved",
+    "Shard",
     "StorageError",
     "TimedOutError",
     "Trainable",
+    "Weights",
     "import_checkpoint",
     "import_run",
     "load",
     "open",
+    "register",
+    "register_group",
+    "require",
 ]
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """The plug-ins import their libraries, so each is imported when it is first named."""
-        if name in ("dcp", "lightning", "transformers"):
+        if name in ("accelerate", "dcp", "lightning", "megatron", "torchtitan", "transformers"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

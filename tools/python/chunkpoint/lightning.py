@@ -17,7 +17,8 @@ from ._adapters import _common, _lightning_files, _lightning_optimizers
 from ._adapters._common import Method, best_ref, each_rank, look_up, numbers, require, wrap
 from ._adapters._lightning_callbacks import Callbacks, is_a
 from ._adapters._lightning_loops import Loops
-from ._adapters._lightning_state import Dumps
+from ._adapters._lightning_state import Dumps, sharded_optimizers
+from ._engine._handles import Checkpoint
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
 from ._formats import _lightning_ckpt
 from ._formats._lightning_ckpt import BUILT
@@ -34,7 +35,7 @@ __all__ = ["Checkpointer", "enable", "load_from_checkpoint"]
 Module = TypeVar("Module")
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_SHARDED = ("FSDPStrategy", "ModelParallelStrategy")
+_SHARDED = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 
 
 def enable(
@@ -80,12 +81,22 @@ def load_from_checkpoint(
         if found := _common.imported(run, ref or "latest", _lightning_ckpt.VERSION):
             checkpoint = _lightning_files.read(run, found, package)
         else:
-            checkpoint = _lightning_ckpt.as_file(
-                run.load(ref or "latest", only=["model.", "lightning."])
-            )
+            found = run.checkpoint(ref or "latest")
+            saved = run.load(found, only=[_weights_in(found), "lightning."])
+            if _is_of_engine(found):
+                saved["model"] = saved["model"]["module"]
+            checkpoint = _lightning_ckpt.as_file(saved)
     checkpoint.setdefault("hyper_parameters", {}).update(overrides)
     module: Module = saving._load_state(cls, checkpoint, strict=strict, **overrides)
     return module
+
+
+def _is_of_engine(found: Checkpoint) -> bool:
+    return isinstance(found.metadata, dict) and bool(found.metadata.get("deepspeed"))
+
+
+def _weights_in(found: Checkpoint) -> str:
+    return "model.module." if _is_of_engine(found) else "model."
 
 
 def _package_of(kind: type, base: str) -> str:
@@ -104,7 +115,8 @@ def _check_strategy(strategy: Any, package: str) -> None:
         if home.__name__ not in ("Strategy", *_SHARDED) or not home.__module__.startswith(package):
             raise InvalidError(
                 f"{type(strategy).__name__} is not covered, as it has its own {method}(): "
-                "only one device, DDP, FSDPStrategy and ModelParallelStrategy are"
+                "only one device, DDP, FSDPStrategy, "
+                "ModelParallelStrategy and DeepSpeedStrategy are"
             )
     _common.check_device(strategy.root_device)
 
@@ -138,6 +150,7 @@ class Checkpointer:
         self._trainer, self._options = trainer, options
         self._loops = Loops(trainer, self._is_fitting, self._between)
         self._sharded = is_a(trainer.strategy, *_SHARDED)
+        self._has_engine = is_a(trainer.strategy, "DeepSpeedStrategy")
         self._callbacks = Callbacks(trainer, name)
         self._dumps = Dumps(trainer, self._sharded, bool(options.get("allow_pickle")))
         self._cleanup: ExitStack | None = None
@@ -266,7 +279,9 @@ class Checkpointer:
             "model": self._trainer.strategy.model if self._sharded else OrderedDict(),
             "lightning": {},
         }
-        run.load(found, into=state, only=["model.", "lightning."])
+        saved, own = _weights_in(found), "model.module." if self._has_engine else "model."
+        rename = None if saved == own else {saved: own}
+        run.load(found, into=state, only=[saved, "lightning."], rename=rename)
         return found, self._as_checkpoint(state)
 
     def _resume(self, run: Run, ref: Any) -> tuple[Any, dict[str, Any]]:
@@ -277,7 +292,7 @@ class Checkpointer:
         state: dict[str, Any] = {"model": OrderedDict(), "optim": [], "lightning": {}, "rng": RNG}
         state["position"] = each_rank(own)
         if self._sharded:
-            state.update(model=trainer.strategy.model, optim=list(trainer.optimizers))
+            state.update(model=trainer.strategy.model, optim=sharded_optimizers(trainer))
         with _lightning_optimizers.unchanged(trainer):
             resumed = self._terms.resume(run, state, ref, settings="saved")
         if resumed is None:
@@ -312,6 +327,8 @@ class Checkpointer:
         elif facts["sharded"] != self._sharded:
             saved_by = "a sharded strategy" if facts["sharded"] else "one device or DDP"
             problem = f"its optimizers were saved by {saved_by}, and fit only such a strategy"
+        elif _is_of_engine(found) != self._has_engine:
+            problem = "a checkpoint from DeepSpeedStrategy and one from any other do not mix"
         if problem:
             raise MismatchError(f"fit() cannot resume from {found.run}@{found.step}: {problem}")
 
@@ -399,6 +416,7 @@ class Checkpointer:
             "sharded": self._sharded,
             "weights_only": weights_only,
             "accumulating": accumulating,
+            **({"deepspeed": True} if self._has_engine else {}),
         }
         assert self.run is not None
         if self.run.rank == 0:  # as with Lightning, rank 0's callbacks and loops stand for all

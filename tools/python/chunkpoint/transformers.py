@@ -147,7 +147,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         return _common.with_policy(self._options, last, [best] if best else [])
 
     def _weights(self) -> Any:
-        """Adapters are saved without their frozen base, as Trainer saves them."""
+        """Adapters are saved without their frozen base, as Trainer saves them. A DeepSpeed engine
+        holds its optimizer too."""
+        if self._trainer.is_deepspeed_enabled:
+            return self._trainer.model_wrapped
         model = self._trainer.model
         inner = self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
         return Trainable(model) if derives(type(inner), "peft", "PeftModel") else model
@@ -155,6 +158,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
     def _training_state(self, own: dict[str, Any]) -> dict[str, Any]:
         trainer = self._trainer
         state = {"optim": trainer.optimizer, "sched": trainer.lr_scheduler}
+        if trainer.is_deepspeed_enabled:
+            del state["optim"]
+            if trainer.model_wrapped.lr_scheduler is not None:
+                del state["sched"]
         if trainer.accelerator.scaler is not None:
             state["scaler"] = trainer.accelerator.scaler
         return {**state, "rng": RNG, "position": each_rank(own)}
@@ -399,7 +406,8 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
     def _load_best(self, best: Checkpoint) -> None:
         trainer, run = self._trainer, self._run
         if not _common.imported(run, best, _hf_folders.STATE):
-            run.load(best, into={"model": self._weights()}, only="model.")
+            weights = "model.module." if trainer.is_deepspeed_enabled else "model."
+            run.load(best, into={"model": self._weights()}, only=weights)
             return
         with _hf_folders.unpacked(trainer, run, best) as trainer.state.best_model_checkpoint:
             trainer._load_best_model()

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .._engine._handles import Checkpoint
@@ -93,8 +94,8 @@ def check_device(device: Any) -> None:
 
 
 def require(owner: Any, library: str, *members: str) -> None:
-    """Each of `members` is an attribute's name, or a method's with the parameters that it needs:
-    "save step path"."""
+    """Refuses a version of `library` in which `owner` lacks a hook. Each of `members` is an
+    attribute's name, or a method's with its parameters: "save step path"."""
     for member in members:
         name, *parameters = member.split()
         found = hasattr(owner, name)
@@ -102,7 +103,7 @@ def require(owner: Any, library: str, *members: str) -> None:
             present = list(inspect.signature(getattr(owner, name)).parameters)
             found = [each for each in present if each != "self"] == parameters
         if not found:
-            kind = owner if isinstance(owner, type) else type(owner)
+            kind = owner if isinstance(owner, (type, ModuleType)) else type(owner)
             needed = f"{name}({', '.join(parameters)})" if parameters else name
             raise InvalidError(f"{library} is not covered: {kind.__name__} has no {needed}")
 

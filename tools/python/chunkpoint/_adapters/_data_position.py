@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._state import _rng
@@ -71,3 +71,63 @@ class Position:
             if index in (0, count - 1):
                 self.go_to("last" if index else "first")
             next(iterator, None)
+
+
+class DataPosition:
+    """A rank's place in a loader that cannot save its own. Take the batches from `iterate`, and put
+    this in the state, inside PerRank. `batches` counts those of the current pass."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._position = Position()
+        self._position.loaders = [loader]
+        self._is_resumed = False
+
+    @property
+    def batches(self) -> int:
+        return self._position.batches
+
+    def reset(self) -> None:
+        """Ends the pass, so that the next starts from the beginning."""
+        self._position.batches, self._position.marks, self._is_resumed = 0, {}, False
+
+    def iterate(self, skip: Callable[[int], Iterable[Any]] | None = None) -> Iterator[Any]:
+        """One pass, or after a resume the rest of one. `skip(n)` gives the loader without its first
+        n batches. Without it, the earlier batches are loaded again and dropped."""
+        position, marks = self._position, self._position.marks
+        done = position.batches if self._is_resumed else 0
+        self._is_resumed = False
+        if done:
+            marks.setdefault("now", position.random_state())
+            position.go_to("start")
+            # Two batches are enough to draw the order, and what was read ahead, as they were drawn.
+            again = min(done, 2) if skip else done
+        else:
+            position.begin([self._loader])
+            again = 0
+        batches = iter(skip(done - again) if skip else self._loader)
+        if done:
+            position.replay(batches, again)
+            position.go_to("now")
+        before = position.random_state()
+        for batch in batches:
+            position.count(before)
+            yield batch
+            before = position.random_state()
+        self.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        marks = {**self._position.marks, "now": self._position.random_state()}
+        return {"batches": self.batches, "marks": marks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position.batches, self._position.marks = state["batches"], dict(state["marks"])
+        self._position.go_to("now")
+        self._is_resumed = True
+
+    @staticmethod
+    def reshard(states: list[Any], rank: int, world_size: int) -> dict[str, Any]:
+        """For PerRank, where the ranks divide one order between them in batches of one size. Less
+        than one batch for each rank is repeated."""
+        marks = {name: each for name, each in states[0]["marks"].items() if name != "now"}
+        return {"batches": states[0]["batches"] * len(states) // world_size, "marks": marks}

@@ -50,15 +50,14 @@ def check(trainer: Trainer) -> None:
     _common.require(trainer, library, "_train_batch_size", "is_distributed_loading_by_transformers")
     args, accelerator = trainer.args, trainer.accelerator
     strategy = accelerator.distributed_type.value
-    if trainer.is_deepspeed_enabled or args.deepspeed:
-        strategy = "DeepSpeed"
-    elif trainer.is_distributed_loading_by_transformers or accelerator.parallelism_config:
+    if trainer.is_distributed_loading_by_transformers or accelerator.parallelism_config:
         strategy = "tensor or context parallelism"
     elif transformers.utils.is_sagemaker_mp_enabled():
         strategy = "SageMaker's model parallelism"
-    if strategy not in ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP"):
+    if strategy not in ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED"):
         raise InvalidError(
-            f"a Trainer with {strategy} is not covered: only one process, DDP and FSDP are"
+            f"a Trainer with {strategy} is not covered: "
+            "only one process, DDP, FSDP and DeepSpeed are"
         )
     _common.check_device(args.device)
     if args.push_to_hub and args.hub_strategy != "end":

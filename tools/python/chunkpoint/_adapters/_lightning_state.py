@@ -13,7 +13,7 @@ from .._models._modules import Contents
 from .._state import _containers, _values
 from .._state._composites import is_composite
 from .._state._markers import role
-from ._lightning_callbacks import model_checkpoints
+from ._lightning_callbacks import is_a, model_checkpoints
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -59,6 +59,11 @@ def _without_gathering(strategy: Any) -> Iterator[None]:
         del strategy.lightning_module_state_dict, strategy.optimizer_state
 
 
+def sharded_optimizers(trainer: Any) -> list[Any]:
+    """Those that are saved beside a sharded strategy's model. A DeepSpeed engine holds its own."""
+    return [] if is_a(trainer.strategy, "DeepSpeedStrategy") else list(trainer.optimizers)
+
+
 class Dumps:
     def __init__(self, trainer: Any, sharded: bool, allow_pickle: bool) -> None:
         self._trainer, self._sharded, self._allow_pickle = trainer, sharded, allow_pickle
@@ -76,7 +81,7 @@ class Dumps:
                     f"a hook that sets the checkpoint's state_dict is not covered "
                     f"with {type(strategy).__name__}"
                 )
-            weights, optimizers = strategy.model, list(trainer.optimizers)
+            weights, optimizers = strategy.model, sharded_optimizers(trainer)
         elif strategy.reduce_boolean_decision(_holds_just(trainer.lightning_module, weights)):
             # The ranks share a module's writing, and it can be exported.
             weights = trainer.lightning_module

@@ -37,6 +37,7 @@ _DTYPES = {
 CODES = {name: int(c.lib.ckpt_dtype_parse(own.encode())) for name, own in _DTYPES.items()}
 _NAMES = {code: name for name, code in CODES.items()}
 T = TypeVar("T")
+_class_caches: list[Any] = []
 
 
 class NotDense(InvalidError):
@@ -48,6 +49,10 @@ class Part(NamedTuple):
 
     local: Any
     geometry: Geometry
+
+
+class Parts(list[Part]):
+    """Several of one tensor."""
 
 
 def torch() -> Any:
@@ -66,7 +71,13 @@ def derives(kind: type, module: str, name: str) -> bool:
 
 def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """Caches a question about classes, which would otherwise be asked for every tensor."""
-    return cast("Callable[[type], T]", lru_cache(1024)(function))
+    _class_caches.append(lru_cache(1024)(function))
+    return cast("Callable[[type], T]", _class_caches[-1])
+
+
+def forget_classes() -> None:
+    for each in _class_caches:
+        each.cache_clear()
 
 
 @by_class
@@ -74,10 +85,10 @@ def tensor_sort(kind: type) -> str | None:
     """Which sort of tensor a class is, if any."""
     if kind in (np.ndarray, np.memmap):
         return "numpy"
-    if kind is Part:
+    if kind in (Part, Parts):
         return "part"
     if not derives(kind, "torch", "Tensor"):
-        return "jax" if derives(kind, "jax", "Array") else None
+        return None
     if derives(kind, "torch.distributed.tensor", "DTensor"):
         return "dtensor"
     if derives(kind, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
@@ -151,10 +162,8 @@ class Locator:
             return [(local, geometry)]
         if sort == "composite" or (sort == "torch" and tensor.is_nested):
             raise NotDense(f"a {type(tensor).__name__} is not one block of memory")
-        if sort == "jax":
-            return [(np.asarray(tensor), _geometry.whole(tensor.shape))]
         if sort == "part":
-            return [tensor]
+            return tensor if type(tensor) is Parts else [tensor]
         if sort == "sharded":
             return _sharded_parts(tensor)
         return [(tensor, _geometry.whole(tensor.shape))]

@@ -30,13 +30,13 @@ def _is_stand_in(value: Any, origins: Any) -> bool:
     return is_dense and storage_key(value) in origins
 
 
-def _filled(value: Any, origins: Any, read: Read) -> Any:
+def filled(value: Any, origins: Any, read: Read) -> Any:
     """DCP pickles a tuple whole, with any tensors in it."""
     if _is_stand_in(value, origins):
         return next(read([storage_key(value)]))
     if type(value) not in (tuple, list, dict, OrderedDict, Counter):
         return value
-    items = {key: _filled(item, origins, read) for key, item in members(value).items()}
+    items = {key: filled(item, origins, read) for key, item in members(value).items()}
     return with_members(copy.copy(value), items)
 
 
@@ -54,7 +54,7 @@ def write(
         while lent:
             lent.pop().untyped_storage().resize_(0)
         if item.tensor_data is None:
-            whole = _filled(value.value if type(value) is _Pickled else value, origins, read)
+            whole = filled(value.value if type(value) is _Pickled else value, origins, read)
             return dcp.DefaultSavePlanner.transform_object(planner, item, whole)
         if value.layout != torch().strided:
             raise InvalidError(f'"{item.index.fqn}" is sparse, which a DCP folder cannot hold')

@@ -28,9 +28,10 @@ from .._state._composites import is_composite
 from .._state._selection import Selection
 from .._state._tree import join
 from .._state._values import NotPlain
-from . import _dcp_folder, _dcp_items, _dcp_values, _unpickle
+from . import _dcp_folder, _dcp_items, _dcp_values, _unpickle, _zero_folder
 from ._composite_nodes import Composites
 from ._dcp_folder import Deferred, Item, Shards
+from ._zero_folder import Typed
 
 Rows = list[dict[str, Any]]  # of ckpt_weights_pickles
 
@@ -88,13 +89,17 @@ class PickledState(Stored):
         root = self._root(rows, files)
         if self._ties:
             root["ties"] = self._ties
-        if all(row["format"] != "torch.save" for row in rows):
+        if all(row["format"].startswith("dcp.") for row in rows):
             root.update(dcp=True, dcp_folders=self._folders)
         self._pages.discover(self._loaded)
         for name, blob in (*self._composites.notes(), _tree.tree_blob(root)):
             self._add_blob(name, partial(bytes, blob))
 
     def _root(self, rows: Rows, files: list[File]) -> Any:
+        if rows[0]["format"] == "zero":
+            folder = _zero_folder.Folder(files, self._pages, self._allow_pickle)
+            self._loaded += folder.loaded
+            return self._items("", folder.state, files[0])
         sets: dict[str, list[tuple[Any, File]]] = defaultdict(list)
         for row, file in zip(rows, files):
             sets[row["prefix"]].append((row, file))
@@ -177,7 +182,10 @@ class PickledState(Stored):
                 value, file = value.value, value.file
             if isinstance(value, Item):
                 return self._item(path, value, file)
+            if isinstance(value, Typed):
+                return {**self._items(path, value.items, file), **value.fields}
             if isinstance(value, _mapped.Tensor):
+                self._note_tie(path, value)
                 self._add_tensor(path, value)
                 return "tensor"
             if _is_dense(value):

@@ -19,7 +19,7 @@ from .._engine._tensors import torch
 from .._errors import ExistsError, InvalidError, MismatchError, as_error, some
 from .._state import _checks, _tree
 from .._state._selection import Selection
-from . import _dcp_write, _lightning_ckpt, _torch_values
+from . import _dcp_write, _lightning_ckpt, _megatron_folder, _torch_values
 from ._dcp_write import Read
 from ._request import Request
 from ._torch_state import State
@@ -150,17 +150,20 @@ def write(
         root = _tree.read_root(stored)
         keeps_keys = job.format == "dcp" and root.get("dcp") and not job.strip
         saved = _dcp_write.Saved(root, not job.only) if keeps_keys else None
-        with ExitStack() as stack, _drafting(job, saved.names if saved else set()) as draft:
+        is_megatron = job.format == "dcp" and not job.strip and _megatron_folder.is_one(root)
+        own = saved.names if saved else set(_megatron_folder.FILES if is_megatron else ())
+        writer = _megatron_folder.write if is_megatron else WRITERS[job.format]
+        with ExitStack() as stack, _drafting(job, own) as draft:
             casts = create(lib.ckpt_casts_open, stored.handle, job.dtype) if job.dtype else None
             stack.callback(lib.ckpt_casts_close, casts)
             bases = _Bases(_bases(stack, stored, store)) if job.with_base else None
             state = State(Selection(job.only or None), casts, job.format == "dcp", bases)
-            is_exact = saved is not None or _is_for_lightning(stored, job)
+            is_exact = saved is not None or is_megatron or _is_for_lightning(stored, job)
             tree = state.make(saved.root if saved else root, job.strip, is_exact)
             if _is_for_lightning(stored, job):
                 tree = _lightning_ckpt.as_file(tree)
             total = sum(origin.size for _, origin in state.origins.values())
-            (saved.write if saved else WRITERS[job.format])(draft, tree, state.origins, read)
+            (saved.write if saved else writer)(draft, tree, state.origins, read)
     except Exception as cause:
         error = as_error(cause)
         raise error from error.__cause__

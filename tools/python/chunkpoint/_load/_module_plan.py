@@ -45,10 +45,16 @@ def _version(own: Any) -> Any:
 
 class ModulePlan:
     def __init__(
-        self, restore: Restore, path: str, module: Any, node: Node | None, marker: Trainable | None
+        self,
+        restore: Restore,
+        path: str,
+        module: Any,
+        node: Node | None,
+        marker: Trainable | None,
+        held: Any = None,
     ) -> None:
         self._restore, self._path, self._module = restore, path, module
-        self._contents = contents = Contents(module, restore.materialized.add_module)
+        self._contents = contents = Contents(module, restore.materialized.add_module, held)
         contents.name_parameters(restore.names, path)
         with restore.at(path, self._index()):
             self._plan(node, marker)

@@ -19,15 +19,17 @@ from .._engine._tensors import tensor_sort
 from .._errors import InvalidError, as_errors, label
 from .._models import _elsewhere, _schedules, _settings
 from .._models._meta import Materialized
-from .._models._modules import Names, Span
+from .._models._modules import Names, Span, stepped
 from .._models._schedules import Schedule
 from .._ranks._group import Ranks
-from .._state import _containers, _labels, _rng, _tree, _values, _versions
+from .._state import _containers, _labels, _rng, _shards, _tree, _values, _versions
 from .._state._containers import base_of
-from .._state._markers import Files, FlatShard, PerRank, Trainable, role
+from .._state._markers import Files, FlatShard, PerRank, Trainable, Weights, role
+from .._state._registry import adapter_of
 from .._state._selection import Selection
+from .._state._shards import Shard
 from .._state._tree import Node, join
-from . import _tensor_plan
+from . import _adapted, _tensor_plan
 from ._assignment import assign, is_fillable
 from ._build import Build, Pending
 from ._module_plan import ModulePlan
@@ -37,7 +39,7 @@ from ._ties import Target, Ties
 if TYPE_CHECKING:
     from ._left_out import LeftOut
 
-_WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
+_WEIGHTS = ("module", "trainable", "weights", "tensor", "flat_shard", "piece")
 # What an object's own state_dict() holds is made anew if it is one of these, and else filled.
 _REPLACEABLE = ("tensor", "container", "value")
 
@@ -95,6 +97,11 @@ class Restore(Build):
         kind = role(type(state))
         if kind == "value" and not is_fillable(state):
             raise InvalidError(_cannot_fill("", state))
+        if _is_replaced(state):
+            raise InvalidError(
+                f"a {type(state).__qualname__} cannot be changed, so a new one takes its place: "
+                'put it in a dict, as in {"state": ...}'
+            )
         if kind != "container":
             return self.plan_at("", state)
         with self.at(""):
@@ -166,7 +173,11 @@ class Restore(Build):
     def plan_at(self, path: str, target: Any) -> Pending:
         kind = role(type(target))
         with self.at(path):
+            if kind == "adapted":
+                return _adapted.plan(self, path, target)
             _elsewhere.check_classes([type(target)])
+            if _shards.is_shard_list(target):
+                kind = "piece"
             if kind in ("container", "tensor") and _values.is_plain(target):
                 kind = "value"
             node = self.index.get(path)
@@ -190,7 +201,7 @@ class Restore(Build):
 
     def _has_parts(self, path: str, kind: str) -> bool:
         """Whether to look for the parts of something that has no node of its own."""
-        if kind not in ("container", "module", "trainable", "files"):
+        if kind not in ("container", "module", "trainable", "weights", "files"):
             return False
         prefix = f"{path}."
         return not self._is_named_optional(path) or any(n.startswith(prefix) for n in self.index)
@@ -209,10 +220,10 @@ class Restore(Build):
 
     def build(self, path: str, node: Node, like: Any = None, device: Any = None) -> Pending:
         kind = role(type(like))
-        if kind not in _REPLACEABLE:
+        if kind not in _REPLACEABLE or _shards.is_shard_list(like):
             return self.plan_at(path, like)
         if kind == "tensor" and node.type in (*_tree.TENSORS, "composite"):
-            sharded = tensor_sort(type(like)) in ("dtensor", "sharded", "jax")
+            sharded = tensor_sort(type(like)) in ("dtensor", "sharded")
             if sharded or getattr(like, "requires_grad", False):
                 return self._plan_tensor(path, like, node)
         if node.type == "per_rank":
@@ -237,8 +248,6 @@ class Restore(Build):
         return lambda: assign(old, new(), self._filled)
 
     def _plan_tensor(self, path: str, tensor: Any, node: Node) -> Pending:
-        if tensor_sort(type(tensor)) == "jax":
-            return _tensor_plan.jax_array(self, path, tensor, node)
         self.names.note(tensor, path)
         if _tensors.derives(type(tensor), "torch.nn", "Parameter"):  # any other may be a copy
             self.materialized.add(tensor)
@@ -252,6 +261,16 @@ class Restore(Build):
         self.load_into(path, part, node)
         padding = span._replace(size=span.length - span.size, start=span.size).of(marker.tensor)
         return self._then(path, lambda: _tensors.copy_into(padding.local, 0), marker)
+
+    def _plan_piece(self, path: str, marker: Shard | list[Shard], node: Node) -> Pending:
+        if isinstance(marker, list):
+            self.load_into(path, _shards.parts_of(marker), node)
+            return lambda: marker
+        part, owner, span = stepped(marker)
+        if marker.offset is None:
+            self.names.note(owner, path, span)
+        self.load_into(path, part, node)
+        return lambda: marker
 
     def _plan_container(self, path: str, container: Any, node: Node | None) -> Pending:
         if node and node.type == "pickle":
@@ -312,8 +331,13 @@ class Restore(Build):
 
     def _plan_trainable(self, path: str, marker: Trainable, node: Node | None) -> Pending:
         if role(type(marker.model)) != "module":
+            _elsewhere.check_classes([type(marker.model)])
             raise InvalidError("Trainable needs a torch.nn.Module")
         return self._then(path, self._plan_module(path, marker.model, node, marker), marker)
+
+    def _plan_weights(self, path: str, marker: Weights, node: Node | None) -> Pending:
+        plan = ModulePlan(self, path, marker.module, node, None, marker.held)
+        return self._then(path, plan.finish, marker)
 
     def _plan_module(
         self, path: str, module: Any, node: Node | None, marker: Trainable | None = None
@@ -433,15 +457,20 @@ def _is_state_dict(node: Node) -> bool:
     return node.type == "module" or node.unwrapped().get("metadata") is not None
 
 
+def _is_replaced(value: Any) -> bool:
+    adapter = adapter_of(type(value))
+    return adapter is not None and adapter.rebuild is not None
+
+
 def _check_can_hold(state: Any) -> None:
     """A state that cannot be changed has nowhere to put a number, which is replaced."""
     if _containers.is_mutable(type(state)):
         return
     for key, member in _containers.members(state).items():
         kind = role(type(member))
-        if kind == "container":
+        if kind == "container" and not _shards.is_shard_list(member):
             _check_can_hold(member)
-        elif (kind == "value" and not is_fillable(member)) or tensor_sort(type(member)) == "jax":
+        elif (kind == "value" and not is_fillable(member)) or _is_replaced(member):
             raise InvalidError(
                 f'a {type(state).__qualname__} cannot be changed, so its "{key}" cannot be '
                 "restored: put it in a dict"

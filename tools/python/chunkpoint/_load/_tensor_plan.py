@@ -3,11 +3,8 @@ saved."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from .._engine import _tensors
 from .._engine._tensors import tensor_sort, torch
@@ -25,7 +22,7 @@ _IN_PLACE = ("subclass", "bits", "lazy")  # the sorts whose parts are their own 
 
 def _shape(tensor: Any) -> tuple[int, ...] | None:
     if tensor_sort(type(tensor)) == "part":
-        return tuple(tensor.geometry.shape)
+        return tuple(_tensors.Locator().parts(tensor, "part")[0][1].shape)
     has_none = _composites.is_lazy(tensor) or getattr(tensor, "is_nested", False)
     return None if has_none else tuple(tensor.size() if hasattr(tensor, "dim") else tensor.shape)
 
@@ -162,10 +159,3 @@ def _sharded_as(model: Any, local: Any) -> Any:
     spec = model._spec
     meta = spec.tensor_meta._replace(dtype=local.dtype)
     return type(model)(local, spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
-
-
-def jax_array(restore: Restore, path: str, array: Any, node: Node) -> Pending:
-    """JAX's arrays cannot be changed, so a new one takes the place."""
-    values = np.empty(array.shape, array.dtype)
-    restore.load_dense(path, values, node)
-    return lambda: importlib.import_module("jax").device_put(values, array.sharding)

@@ -3,7 +3,7 @@ would lose the training without a word."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from .._engine._tensors import by_class
@@ -12,20 +12,25 @@ from .._errors import InvalidError
 # By the start of a class's module, and the end of its name or of that of a class above it.
 _CLASSES = (
     ("deepspeed.runtime.", ("Engine", "ZeROOptimizer", "DeepSpeedOptimizer"), "DeepSpeed"),
+    ("accelerate.utils.deepspeed", ("OptimizerWrapper",), "DeepSpeed"),
     ("fairscale.nn.", ("FullyShardedDataParallel", "FlattenParamsWrapper"), "FairScale"),
     ("colossalai.", ("GeminiDDP", "LowLevelZeroModel", "OptimizerWrapper"), "Colossal-AI"),
     ("megatron.core.", ("MegatronFSDP", "DistributedOptimizer"), "Megatron"),
 )
 # What libraries attach to a parameter that is only a shell, or only a rounded copy of their own.
-_SHELLS = {"ds_id": "DeepSpeed's ZeRO-3"}
+_SHELLS = {"ds_id": "DeepSpeed"}
 _COPIES = {"_hp_mapping": "DeepSpeed", "main_param": "Megatron"}
+_ADVICE = {
+    "DeepSpeed": "put the engine itself in the state, and none of its parts",
+    "Megatron": "save its sharded_state_dict() through chunkpoint.megatron",
+}
 
 
 def _refusal(what: str, library: str) -> InvalidError:
-    return InvalidError(
-        f"{library} keeps the real weights of {what} elsewhere, so it is not covered: "
-        "use that library's own checkpoints, which `chunkpoint import` can store"
+    advice = _ADVICE.get(
+        library, "use that library's own checkpoints, which `chunkpoint import` can store"
     )
+    return InvalidError(f"{library} keeps the real weights of {what} elsewhere: {advice}")
 
 
 @by_class
@@ -43,12 +48,12 @@ def check_classes(kinds: Iterable[type]) -> None:
             raise _refusal(f"a {kind.__name__}", library)
 
 
-def check_modules(modules: list[Any], loading: bool) -> None:
+def check_modules(modules: list[Any], loading: bool, held: Container[Any]) -> None:
     """A rounded copy is worth saving, but the next step would undo a load into it."""
     signs = {**_SHELLS, **_COPIES} if loading else _SHELLS
     for module in modules:
         for parameter in module._parameters.values():
-            if attached := getattr(parameter, "__dict__", None):
+            if (attached := getattr(parameter, "__dict__", None)) and parameter not in held:
                 for sign in signs.keys() & attached.keys():
                     raise _refusal("this module", signs[sign])
         if merged := module.__dict__.get("merged_adapters"):

@@ -6,13 +6,14 @@ directly: each rank holds a range of each original parameter."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._engine._geometry import Shape
 from .._engine._tensors import Part, by_class, derives, flat_part, tensor_sort, torch
 from .._errors import InvalidError
 from .._state._composites import is_composite, is_lazy, same
+from .._state._shards import Shard
 from . import _elsewhere
 
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -28,10 +29,10 @@ class Span(NamedTuple):
     length: int
 
     @staticmethod
-    def within(part: Part, tensor: Any) -> Span:
-        """For a flat part that starts where `tensor` does."""
+    def within(part: Part, tensor: Any, start: int = 0) -> Span:
+        """For a flat part that lies at `start` of `tensor`."""
         first, size = part.geometry.flat or (0, 0)
-        return Span(part.geometry.shape, first, size, 0, math.prod(tensor.shape))
+        return Span(part.geometry.shape, first, size, start, math.prod(tensor.shape))
 
     def of(self, tensor: Any) -> Part:
         """The same range of anything that is laid out like the flat parameter."""
@@ -41,6 +42,16 @@ class Span(NamedTuple):
 # A clean name, its key in the state dict, its value, and if it is a parameter, the object that an
 # optimizer would be given, with the span of that object if it is flat.
 Member = tuple[str, str, Any, Any, "Span | None"]
+# The last three of those for parameters, by their module's id and their name in it.
+Replaced = dict[tuple[int, str], tuple[Any, Any, "Span | None"]]
+
+
+def stepped(shard: Shard) -> tuple[Part, Any, Span]:
+    """A shard's part, the tensor that an optimizer would hold for it, and its span of that."""
+    part = shard._part()
+    if shard.within is None:
+        return part, shard.local, Span.within(part, shard.local)
+    return part, shard.within, Span.within(part, shard.within, shard._start())
 
 
 class Weight(NamedTuple):
@@ -139,27 +150,36 @@ def _is_alias(value: Any, own: Any) -> bool:
 
 
 class Contents:
-    """`members` of a module, and the `state` dict that they are from, unless FSDP1 holds them.
-    `prepare` is for a load, and is given the modules before their tensors are looked at."""
+    """`members` of a module, and the `state` dict that they are from, unless FSDP1 holds them or
+    they are `held` elsewhere, as for Weights. `prepare` is for a load, and is given the modules
+    before their tensors are looked at."""
 
-    def __init__(self, module: Any, prepare: Callable[[list[Any]], None] | None = None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        prepare: Callable[[list[Any]], None] | None = None,
+        held: Mapping[Any, Any] | None = None,
+    ) -> None:
         self._module = module
         self.state: Any = None
         self.metadata: dict[str, Any] | None = None  # by the modules' clean names
-        self.extra: dict[str, Any] = {}  # under FSDP1, the modules that have extra state, by key
+        self.extra: dict[
+            str, Any
+        ] = {}  # without a state dict, the modules with extra state, by key
         self.hidden: dict[str, Any] = {}  # the parameters that its state dict has no key for
         self.clean: Callable[[str], str] = str  # gives the name of a key
         self.modules = modules = submodules(module)
         self.kinds = kinds = set(map(type, modules))
         loading = prepare is not None
         _elsewhere.check_classes(kinds)
-        _elsewhere.check_modules(modules, loading)
+        _elsewhere.check_modules(modules, loading, held or ())
         if prepare:
             prepare(modules)
         wrappers = set(map(_wrapper, kinds)) - {None}
         self.members: list[Member]
-        if "fsdp1" in wrappers:
-            self.members = list(self._flat_members(loading))
+        if "fsdp1" in wrappers or held is not None:
+            replaced = _flattened(modules, loading) if held is None else _held(modules, held)
+            self.members = list(self._direct_members(replaced))
             self.metadata = {name[:-1]: {"version": m._version} for m, _, name in walk(module)}
             return
         wrapped = wrappers or any(not _WRAPPED.isdisjoint(m._modules.keys()) for m in modules)
@@ -167,8 +187,8 @@ class Contents:
         # An ordinary state dict holds the parameters themselves; any other may hold copies.
         if not any(map(_is_customized, kinds)) and not any(m._state_dict_hooks for m in modules):
             self.state = state = module.state_dict(keep_vars=True)
-            held = {id(value) for each in modules for value in each._parameters.values()}
-            owners = {key: value for key, value in state.items() if id(value) in held}
+            ids = {id(value) for each in modules for value in each._parameters.values()}
+            owners = {key: value for key, value in state.items() if id(value) in ids}
         else:
             self.state = state = module.state_dict()
             pairs = module.named_parameters(remove_duplicate=False)
@@ -197,23 +217,16 @@ class Contents:
         for name, parameter in self.hidden.items():
             names.note_hidden(parameter, prefix + name)
 
-    def _flat_members(self, loading: bool) -> Iterator[Member]:
-        modules = list(walk(self._module))
-        flattened: dict[tuple[int, str], tuple[Part, Any, Span]] = {}
-        for module, _, _ in modules:
-            if _wrapper(type(module)) == "fsdp1" and module._handle is not None:
-                if loading:
-                    _drop_gathered(module)
-                flattened.update(_originals(module._handle.flat_param))
+    def _direct_members(self, replaced: Replaced) -> Iterator[Member]:
         by_module: dict[int, list[str]] = {}
-        for owner, name in flattened:
+        for owner, name in replaced:
             by_module.setdefault(owner, []).append(name)
         base = torch().nn.Module
-        for module, _, clean in modules:
+        for module, _, clean in walk(self._module):
             for name in by_module.get(id(module), ()):
-                yield (clean + name, "", *flattened[id(module), name])
+                yield (clean + name, "", *replaced[id(module), name])
             for name, value in module._parameters.items():
-                ignored = name != "_flat_param" and (id(module), name) not in flattened
+                ignored = name != "_flat_param" and (id(module), name) not in replaced
                 if value is not None and ignored:
                     yield clean + name, "", value, value, None
             for name, value in module._buffers.items():
@@ -223,6 +236,34 @@ class Contents:
                 key = clean + "_extra_state"
                 self.extra[key] = module
                 yield key, key, module.get_extra_state(), None, None
+
+
+def _held(modules: list[Any], held: Mapping[Any, Any]) -> Replaced:
+    found: dict[int, tuple[Any, Any, Span | None]] = {}
+    for parameter, own in held.items():
+        if type(own) is Shard:
+            part, owner, span = stepped(own)
+            found[id(parameter)] = (part, parameter if own.within is None else owner, span)
+        elif tensor_sort(type(own)):
+            found[id(parameter)] = (own, own, None)
+        else:
+            raise InvalidError(f"Weights holds tensors and Shards, not a {type(own).__name__}")
+    return {
+        (id(module), name): found[id(parameter)]
+        for module in modules
+        for name, parameter in module._parameters.items()
+        if id(parameter) in found
+    }
+
+
+def _flattened(modules: list[Any], loading: bool) -> Replaced:
+    found: Replaced = {}
+    for module in modules:
+        if _wrapper(type(module)) == "fsdp1" and module._handle is not None:
+            if loading:
+                _drop_gathered(module)
+            found.update(_originals(module._handle.flat_param))
+    return found
 
 
 def _drop_gathered(wrapper: Any) -> None:

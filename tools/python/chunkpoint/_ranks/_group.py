@@ -43,11 +43,11 @@ def distributed() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
-def _pack(status: int, parts: list[bytes]) -> bytes:
+def pack(status: int, parts: list[bytes]) -> bytes:
     return bytes([status]) + b"".join(struct.pack("<I", len(part)) + part for part in parts)
 
 
-def _unpack(packed: bytes) -> tuple[int, list[bytes]]:
+def unpack(packed: bytes) -> tuple[int, list[bytes]]:
     parts, at = [], 1
     while at < len(packed):
         (size,) = struct.unpack_from("<I", packed, at)
@@ -57,7 +57,7 @@ def _unpack(packed: bytes) -> tuple[int, list[bytes]]:
 
 
 def _refusal(error: Error) -> bytes:
-    return _pack(error.status, [str(error).encode("utf-8", "backslashreplace")])
+    return pack(error.status, [str(error).encode("utf-8", "backslashreplace")])
 
 
 def _poll(ready: Callable[[], bool], seconds: float) -> bool:
@@ -98,7 +98,10 @@ class Ranks:
         dist = None if group is False else distributed()
         if not dist:
             if group not in (None, False):
-                raise InvalidError("a group was given, but torch.distributed is not initialized")
+                raise InvalidError(
+                    "a group was given, but it has no all_gather(), "
+                    "and torch.distributed is not initialized"
+                )
             self._members = [distributed().get_rank() if distributed() else 0]
             return
         group = dist.group.WORLD if group is None else group
@@ -158,7 +161,7 @@ class Ranks:
             return combine([data])
 
         def exchange(own: bytes) -> bytes:
-            status, parts = _unpack(posts := self._post(own))
+            status, parts = unpack(posts := self._post(own))
             return posts if status else self._conclude([combine(parts)] if parts else [])
 
         return self._step(exchange, data)[0]
@@ -167,7 +170,9 @@ class Ranks:
         if self._broken is None:
             self._broken = Error(_INTERRUPTED)
             try:
-                status, parts = _unpack(step(argument))
+                status, parts = unpack(step(argument))
+            except Error as cause:
+                status, parts = cause.status, [str(cause).encode("utf-8", "backslashreplace")]
             except RuntimeError as cause:
                 reason = f"the process group's store is out of reach; rank 0 may have died: {cause}"
                 status, parts = TimedOutError.status, [reason.encode()]
@@ -189,7 +194,7 @@ class Ranks:
 
     def _exchange(self, data: bytes) -> bytes:
         posts = self._post(data)
-        return self._conclude(_unpack(posts)[1]) if posts[0] == 0 else posts
+        return self._conclude(unpack(posts)[1]) if posts[0] == 0 else posts
 
     def _post(self, data: bytes) -> bytes:
         """The first half of a round: each rank posts its bytes, and rank 0 reads them all."""
@@ -197,7 +202,7 @@ class Ranks:
         self._round += 1
         store.set(self._key(self.rank), self.doing.encode() + b"\0" + data)
         if self.rank != 0:
-            return _pack(0, [])
+            return pack(0, [])
         awaited = [self._keys(), [self._key("all")]]
         if not _poll(lambda: any(map(store.check, awaited)), self.timeout_s):
             return self._settle(_refusal(self._name_absent()))
@@ -211,14 +216,14 @@ class Ranks:
         left in place of its post."""
         store, own = self._store, self._key(self.rank)
         if self.rank == 0:
-            outcome = self._settle(_pack(0, parts))
+            outcome = self._settle(pack(0, parts))
             store.delete_key(f"{self._round - 1}/all")
         elif _poll(lambda: store.check([self._key("all")]), self.timeout_s):
             outcome = bytes(store.get(self._key("all")))
         else:
             outcome = self._settle(_refusal(self._name_absent()))
-        if outcome == _pack(0, []):
-            outcome = _pack(0, [bytes(store.get(own))])
+        if outcome == pack(0, []):
+            outcome = pack(0, [bytes(store.get(own))])
         if outcome[0] == 0:
             store.delete_key(own)
         return outcome
@@ -243,9 +248,10 @@ class Ranks:
         split = [bytes(post).partition(b"\0") for post in posts]
         for rank, (doing, _, _) in enumerate(split):
             if doing != split[0][0]:
-                calls = f"rank 0 called {self.doing} while rank {rank} called {doing.decode()}"
+                first = split[0][0].decode()
+                calls = f"rank 0 called {first} while rank {rank} called {doing.decode()}"
                 return _refusal(InvalidError(f"{calls}: every rank must make the same calls"))
-        return _pack(0, [data for _, _, data in split])
+        return pack(0, [data for _, _, data in split])
 
     def withdraw(self, call: str) -> None:
         """In place of an exchange that this rank cannot make: the others fail, naming `call`."""
@@ -260,19 +266,19 @@ class Ranks:
             self._broken = from_status(error.status, str(error))
             with suppress(RuntimeError):  # the store's host may be the rank that was lost
                 first = self._store.compare_set(f"{self._round + 1}/all", b"", _refusal(error))
-                status, parts = _unpack(bytes(first))
+                status, parts = unpack(bytes(first))
                 self._broken = from_status(status, parts[0].decode())
         return from_status(self._broken.status, str(self._broken))
 
     def share(self, cause: BaseException | None, data: bytes = b"") -> bytes:
         """Collective. Rank 0's bytes, unless any rank failed. It works before a run is open."""
-        posts = self.gather(_pack(0, [data]) if cause is None else _refusal(as_error(cause)))
+        posts = self.gather(pack(0, [data]) if cause is None else _refusal(as_error(cause)))
         if cause is not None:
             raise as_error(cause) if isinstance(cause, Exception) else cause
-        for rank, (status, parts) in enumerate(map(_unpack, posts)):
+        for rank, (status, parts) in enumerate(map(unpack, posts)):
             if status != 0:
                 raise from_status(status, f"rank {rank}: {parts[0].decode()}")
-        return _unpack(posts[0])[1][0]
+        return unpack(posts[0])[1][0]
 
     def abandon(self) -> None:
         """After a Ctrl-C or an exit in a callback: the engine must return without waiting."""

@@ -20,6 +20,8 @@ _LONGEST_S = 1e8  # gloo's clock overflows
 
 def nccl_device(ranks: Ranks) -> int | None:
     """Collective. This rank's device, if every rank can use NCCL."""
+    if not ranks.backends:
+        return None
     cuda, index, failure = torch().cuda, None, None
     try:
         wanted = "nccl" in ranks.backends and cuda.is_initialized() and not torch().version.hip
@@ -33,6 +35,9 @@ def nccl_device(ranks: Ranks) -> int | None:
 class Transport:
     """Gloo connections of the run's own. Messages on the training's would have to share its tags,
     and one timeout there would close them for the training too."""
+
+    is_fast = True
+    can_exchange = True
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -79,6 +84,10 @@ class Transport:
 
         return c.ExchangeFn(exchange)
 
+    @staticmethod
+    def _memory(message: Any) -> memoryview:
+        return memoryview((ctypes.c_char * message.size).from_address(message.data)).cast("B")
+
     @callback  # so that Ctrl-C waits for the end of the save's copy, as it does without a gather
     def _exchange(self, messages: list[Any]) -> None:
         if self._gloo is None:
@@ -87,8 +96,7 @@ class Transport:
         try:
             for message in messages:
                 peer = message.peer
-                memory = (ctypes.c_char * message.size).from_address(message.data)
-                tensor = torch().frombuffer(memory, dtype=torch().uint8)
+                tensor = torch().frombuffer(self._memory(message), dtype=torch().uint8)
                 tag = self._counts[peer, message.sends] % (1 << 31)
                 self._counts[peer, message.sends] += 1
                 start = self._gloo.send if message.sends else self._gloo.recv

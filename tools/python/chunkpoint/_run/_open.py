@@ -12,9 +12,10 @@ from .._engine import _library as c
 from .._engine._deferral import Deferral
 from .._engine._library import create, lib, text, whole_number
 from .._errors import InvalidError, some
-from .._ranks._group import Ranks
+from .._ranks._communicator import ranks_of
 from .._state import _options
 from .._state._options import Best, Hold, Seconds, Size
+from .._state._registry import load_own_adapters
 from ._commits import Commit
 from ._run import Run
 from ._session import Session
@@ -53,8 +54,10 @@ def open(
 ) -> Run:
     """Opens a run, and creates its store if need be. Collective.
 
-    `group` is a process group: by default torch.distributed's own if it is initialized, and with
-    False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
+    `group` is a process group or a Communicator: by default torch.distributed's own or JAX's, if
+    that is initialized, and with False none.
+
+    Without any keep rule the run's stored policy stays. `mirror` is a second store
     that gets each checkpoint in the background; `mirror_policy` holds its own keep rules. With a
     mirror or `node_local`, the store may be a folder on each node's own disk. With `deltas`,
     weights that have changed little are stored as differences from the last save.
@@ -63,7 +66,8 @@ def open(
     `deferred_wait`, a GPU waits for a save's copy only at the next step of its optimizers."""
     timeout_ms = _options.milliseconds(timeout, "timeout")
     store = _options.path(store, "the store")
-    session = Session(Ranks(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
+    load_own_adapters()
+    session = Session(ranks_of(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
     opening = Run(session, store, run, allow_pickle)
     failure = None
     try:

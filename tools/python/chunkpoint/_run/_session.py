@@ -23,8 +23,9 @@ from .._engine._library import check, create, lib
 from .._engine._pieces import Batch
 from .._engine._signals import callback, guarded
 from .._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_error
+from .._ranks._communicator import transport_of
 from .._ranks._group import Ranks, Vote
-from .._ranks._transport import Transport, nccl_device
+from .._ranks._transport import nccl_device
 from ._commits import Commit, commit_of
 from ._gather import Scattered, Scatters, SharedSave, role_of
 from ._save import Save
@@ -52,7 +53,7 @@ class Session:
         self.gathers = False
         self.deferral: Deferral | None = None
         self._scatters = Scatters(ranks)
-        self._transport = Transport(ranks)
+        self._transport = transport_of(ranks)
         self._saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self._owner = os.getpid()
         self._callbacks: list[Any] = []
@@ -73,7 +74,7 @@ class Session:
         self.role = role_of(self.run)
 
     def _open_over_gloo(self, name: bytes, options: c.RunOptions) -> None:
-        if not self.ranks.peer:
+        if not self.ranks.peer and self._transport.can_exchange:
             options.comm.contents.exchange = exchange = self._transport.function()
             self._callbacks.append(exchange)
         self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
@@ -207,6 +208,8 @@ class Session:
         sharing = lib.ckpt_checkpoint_sharing(handle)
         if sharing == c.SHARING_NEEDED:
             self._transport.connect()
+        elif sharing and not self._transport.is_fast:
+            return False
         elif sharing:
             try:
                 self._transport.connect(_OPTIONAL_CONNECT_S)

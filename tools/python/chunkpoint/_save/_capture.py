@@ -19,11 +19,13 @@ from .._engine._pieces import Batch
 from .._engine._tensors import NotDense, tensor_sort
 from .._errors import InvalidError, as_errors, located
 from .._models import _elsewhere, _schedules
-from .._models._modules import Contents, Names, Span, optimized, trained
+from .._models._modules import Contents, Names, Span, optimized, stepped, trained
 from .._models._notes import Notes, frozen_notes
 from .._ranks._group import Ranks
-from .._state import _composites, _containers, _labels, _rng, _tokenizers, _tree, _values
-from .._state._markers import Files, FlatShard, PerRank, Trainable, role
+from .._state import _composites, _containers, _labels, _rng, _shards, _tokenizers, _tree, _values
+from .._state._markers import Files, FlatShard, PerRank, Trainable, Weights, role
+from .._state._registry import adapter_of
+from .._state._shards import Shard
 from .._state._values import NotPlain
 from . import _optimizer_capture
 from ._frozen import Frozen
@@ -199,6 +201,8 @@ class Capture:
         return "pickle"
 
     def _container(self, path: str, container: Any, rank: int) -> Any:
+        if _shards.is_shard_list(container):
+            return self.node(path, _shards.parts_of(container), rank)
         try:
             return self._plain(path, container, rank)
         except RecursionError:
@@ -231,13 +235,18 @@ class Capture:
         node = {"type": "object", "state": self.node(path, stateful.state_dict(), rank)}
         return {**node, "kinds": kinds} if (kinds := _schedules.kinds(stateful)) else node
 
+    def _adapted(self, path: str, value: Any, rank: int) -> Any:
+        adapter = adapter_of(type(value))
+        assert adapter is not None
+        return self.node(path, adapter.to_state(value), rank)
+
     def _loader(self, path: str, loader: Any, rank: int) -> Any:
         if rank == c.SHARED:
             return self._per_rank(path, PerRank(loader), rank)
         return self._object(path, loader, rank)
 
-    def _contents(self, path: str, module: Any) -> Contents:
-        contents = Contents(module)
+    def _contents(self, path: str, module: Any, held: Any = None) -> Contents:
+        contents = Contents(module, held=held)
         self._models.append(module)
         contents.name_parameters(self.names, path)
         return contents
@@ -251,8 +260,11 @@ class Capture:
             items[name] = self.node(prefix + name, value, rank, flags, None if span else owner)
         return items
 
-    def _module(self, path: str, module: Any, rank: int) -> Any:
-        contents = self._contents(path, module)
+    def _weights(self, path: str, marker: Weights, rank: int) -> Any:
+        return self._module(path, marker.module, rank, marker.held)
+
+    def _module(self, path: str, module: Any, rank: int, held: Any = None) -> Any:
+        contents = self._contents(path, module, held)
         items = self._members(path, contents.members, rank)
         self._frozen.note_whole(path)
         if rank == c.SHARED:
@@ -262,6 +274,7 @@ class Capture:
 
     def _trainable(self, path: str, marker: Trainable, rank: int) -> Any:
         if role(type(marker.model)) != "module":
+            _elsewhere.check_classes([type(marker.model)])
             raise InvalidError("Trainable needs a torch.nn.Module")
         contents = self._contents(path, marker.model)
         members = contents.members
@@ -297,6 +310,12 @@ class Capture:
     def _flat_shard(self, path: str, marker: FlatShard, rank: int) -> Any:
         part = marker._part(self._ranks)
         self.names.note(marker.tensor, path, Span.within(part, marker.tensor))
+        return self.node(path, part, rank)
+
+    def _piece(self, path: str, marker: Shard, rank: int) -> Any:
+        part, owner, span = stepped(marker)
+        if marker.offset is None:
+            self.names.note(owner, path, span)
         return self.node(path, part, rank)
 
     def _generator(self, path: str, generator: Any, rank: int) -> Any:

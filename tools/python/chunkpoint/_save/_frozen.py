@@ -53,7 +53,7 @@ class _Decision:
 
 
 def _is_tensor(value: Any) -> bool:
-    return tensor_sort(type(value)) not in (None, "numpy", "jax") and not _composites.is_lazy(value)
+    return tensor_sort(type(value)) not in (None, "numpy") and not _composites.is_lazy(value)
 
 
 def _optional(marker: Trainable, contents: Contents, trained: set[str]) -> list[Member]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from .._errors import InvalidError
 from .._ranks._group import Ranks
 from . import _rng
 from ._containers import base_of, members
+from ._registry import adapter_of
+from ._shards import Shard
 from ._tokenizers import is_tokenizer
 
 Reshard = Callable[[list[Any], int, int], Any]
@@ -95,6 +97,20 @@ class FlatShard:
 
 
 @dataclass(eq=False, init=False)
+class Weights:
+    """A module whose parameters are really held elsewhere. `held` maps each such parameter to the
+    tensor or the Shard that is saved and filled in its place."""
+
+    module: Any
+    held: Mapping[Any, Any]
+
+    def __init__(self, module: Any, held: Mapping[Any, Any]) -> None:
+        if role(type(module)) != "module":
+            raise InvalidError("Weights needs a torch.nn.Module")
+        self.module, self.held = module, held
+
+
+@dataclass(eq=False, init=False)
 class Files:
     """A file or a folder, kept byte for byte. A resume writes it back to `path` and sets other
     contents aside, or with restore="missing" writes only the files that are absent or empty."""
@@ -115,6 +131,8 @@ _MARKERS: dict[type, str] = {
     PerRank: "per_rank",
     Trainable: "trainable",
     FlatShard: "flat_shard",
+    Shard: "piece",
+    Weights: "weights",
     Files: "files",
 }
 
@@ -126,6 +144,8 @@ def role(kind: type) -> str:
         return "tensor"
     if kind in _MARKERS:
         return _MARKERS[kind]
+    if adapter_of(kind):
+        return "adapted"
     if derives(kind, "torch.nn", "Module"):
         return "module"
     if derives(kind, "torch.optim", "Optimizer"):

@@ -34,6 +34,7 @@ from .._engine._tensors import by_class, derives, dtype_code, torch
 from .._errors import CorruptError, Error, InvalidError, label, located
 from . import _classes, _containers, _omegaconf
 from ._containers import BASES, MAPPINGS, base_of
+from ._registry import adapter_of
 
 _CONTAINERS = {name: kind for kind, name in BASES.items()}
 _FACTORIES: dict[str, Any] = {
@@ -342,8 +343,10 @@ def _encode_numeric(value: Any) -> Any:
 
 @by_class
 def is_stateful(kind: type) -> bool:
-    """Whether it saves and restores itself, or is a marker, whatever container it may also be."""
-    is_marker = kind.__module__ == f"{__package__}._markers"
+    """Whether it saves and restores itself, is a marker or has an adapter, whatever container it
+    may also be."""
+    is_marker = kind.__module__ in (f"{__package__}._markers", f"{__package__}._shards")
+    is_marker |= adapter_of(kind) is not None
     return is_marker or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"))
 
 
