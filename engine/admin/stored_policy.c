@@ -49,6 +49,7 @@ struct policy_update {
     struct policy policy;
     const struct policy *job_policy;
     enum policy_source source;
+    const struct stored_policy *seen;
 };
 
 static bool is_stored(const struct policy_update *update, const struct run_state *run)
@@ -59,11 +60,20 @@ static bool is_stored(const struct policy_update *update, const struct run_state
                                     policy_equal(run->job_policy, *update->job_policy)));
 }
 
+static bool has_changed(const struct stored_policy *seen, const struct run_state *run)
+{
+    return seen && run && run->has_policy &&
+           (!seen->has_policy || seen->source != run->policy_source ||
+            !policy_equal(seen->policy, run->policy));
+}
+
 static int compose_policy(void *arg, struct state *state, struct record *record)
 {
     const struct policy_update *update = arg;
     struct run_state *run;
     TRY(state_find_run(&run, state, update->run));
+    if (has_changed(update->seen, run))
+        return CKPT_OK;
     for (size_t i = 0; run && run->checkpoints.count > 0 && i < update->policy.count; i++) {
         const ckpt_rule *rule = &update->policy.rules[i];
         if (rule_ranks(rule) && !run_has_metric(run, rule->metric) &&
@@ -83,7 +93,15 @@ int stored_policy_write(ckpt_store *store, const char *run, struct policy policy
                         const struct policy *job_policy, enum policy_source source)
 {
     return store_change(store, compose_policy,
-                        &(struct policy_update){store, run, policy, job_policy, source}, NULL);
+                        &(struct policy_update){store, run, policy, job_policy, source, NULL},
+                        NULL);
+}
+
+int stored_policy_follow(ckpt_store *store, const char *run, struct policy policy,
+                         const struct policy *job_policy, const struct stored_policy *seen)
+{
+    struct policy_update update = {store, run, policy, job_policy, POLICY_FOLLOWED, seen};
+    return store_change(store, compose_policy, &update, NULL);
 }
 
 int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)

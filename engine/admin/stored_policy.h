@@ -19,6 +19,10 @@ int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char 
 int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
                         const struct policy *job_policy, enum policy_source source);
 
+/* Gives a mirror the policy that it follows, unless somebody has changed what was `seen` there. */
+int stored_policy_follow(ckpt_store *store, const char *run, struct policy policy,
+                         const struct policy *job_policy, const struct stored_policy *seen);
+
 /* Warns of a best rule whose metric no checkpoint of the run has. */
 void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,
                                   const char *metric);

@@ -33,22 +33,23 @@ struct resume_context {
 };
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
- * its objects may have been put back. */
+ * its objects may have been put back. Another job may commit between the two looks, so the second
+ * takes in both kinds. */
 static int choose_untried(struct resolution *resolution, struct resume_context *context)
 {
-    struct resolution marked;
+    struct resolution any;
     TRY(resolve_newest(resolution, context->run, CKPT_STATE_LIVE, &context->tried));
-    TRY(resolve_newest(&marked, context->run, CKPT_STATE_DAMAGED, &context->tried));
-    const struct list_item *whole = resolution_item(resolution),
-                           *damaged = resolution_item(&marked);
+    TRY(resolve_newest(&any, context->run, CKPT_STATE_DAMAGED, &context->tried));
+    const struct list_item *whole = resolution_item(resolution), *newest = resolution_item(&any);
     if (!whole) {
-        *resolution = marked;
+        *resolution = any;
         return CKPT_OK;
     }
-    if (damaged && summary_is_after(&damaged->description.summary, &whole->description.summary))
+    if (newest && newest->info.state == CKPT_STATE_DAMAGED &&
+        summary_is_after(&newest->description.summary, &whole->description.summary))
         failure_keep(&context->damage, fail(CKPT_ECORRUPT, "%s is known to be damaged",
-                                            list_item_label(damaged).text));
-    resolution_free(&marked);
+                                            list_item_label(newest).text));
+    resolution_free(&any);
     return CKPT_OK;
 }
 

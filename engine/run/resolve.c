@@ -25,11 +25,11 @@ struct resolver {
     ckpt_run *run;
     const char *address; /* or NULL for the newest */
     unsigned ref_flags;
-    ckpt_state wanted;
+    ckpt_state worst;
     bool wants_share;
     const struct map *passed;
     struct standings standings; /* of the run, if it has a mirror */
-    uint64_t local_generation;  /* that the local offer has in the mirror */
+    struct summary placed;      /* the local offer, as it stands in the mirror */
     struct resolution best, offered;
     bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
     bool settled;
@@ -66,7 +66,7 @@ static int look_at_address(void *arg, struct state *state)
 static bool is_wanted(const struct resolver *resolver, const struct checkpoint_state *checkpoint)
 {
     return (resolver->wants_share ? checkpoint_exists(checkpoint)
-                                  : checkpoint->state == resolver->wanted) &&
+                                  : checkpoint->state <= resolver->worst) &&
            summary_is_share(&checkpoint->summary) == resolver->wants_share &&
            !standings_set_aside(&resolver->standings, checkpoint->summary.id) &&
            !map_get(resolver->passed, &checkpoint->references.save, sizeof(struct uid));
@@ -121,10 +121,8 @@ static bool is_preferred(const struct resolver *resolver)
         return is_less_damaged(remote, local);
     if (!is_usable(resolver, local))
         return true;
-    struct summary placed = local->description.summary;
-    placed.generation = resolver->local_generation;
     if (!resolver->address || !refs_is_best(resolver->address))
-        return summary_is_after(&remote->description.summary, &placed);
+        return summary_is_after(&remote->description.summary, &resolver->placed);
     return resolver->offered.score != resolver->best.score
                ? resolver->offered.score < resolver->best.score
                : remote->info.step < local->info.step;
@@ -144,9 +142,8 @@ static int look_at_generation(void *arg, struct state *state)
     const struct list_item *local = resolution_item(&resolver->best);
     const struct run_state *mirrored;
     TRY(state_read_run(&mirrored, state, local->description.run));
-    struct summary placed = local->description.summary;
-    standings_place(&placed, &resolver->standings, mirrored);
-    resolver->local_generation = placed.generation;
+    resolver->placed = local->description.summary;
+    standings_place(&resolver->placed, &resolver->standings, mirrored);
     return CKPT_OK;
 }
 
@@ -236,10 +233,10 @@ int resolve_address(struct resolution *out, ckpt_run *run, const char *address)
     return choose(out, &(struct resolver){.run = run, .address = address}, look_at_address);
 }
 
-int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
+int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state worst,
                    const struct map *passed)
 {
-    return choose(out, &(struct resolver){.run = run, .wanted = wanted, .passed = passed},
+    return choose(out, &(struct resolver){.run = run, .worst = worst, .passed = passed},
                   look_at_newest);
 }
 

@@ -19,8 +19,9 @@ char *run_address(const ckpt_run *run, const char *ref);
 
 int resolve_address(struct resolution *out, ckpt_run *run, const char *address);
 
-/* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
-int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
+/* The run's newest checkpoint that is in no worse a state than `worst`, and whose save is not in
+ * `passed`, if there is one. */
+int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state worst,
                    const struct map *passed);
 
 /* The run's newest share that the job's disks and its mirror cannot make whole, if there is one. */

@@ -6,7 +6,7 @@
 #include "engine/run/resolve.h"
 #include "engine/run/settle.h"
 
-/* One that cannot be put together has nothing to lose, as on one disk. */
+/* One that cannot be put together, or is gone, has nothing to lose, as on one disk. */
 static int learn_predecessor(ckpt_run *run, size_t index, struct uid id)
 {
     struct spread spread = {0};
@@ -17,7 +17,7 @@ static int learn_predecessor(ckpt_run *run, size_t index, struct uid id)
         predecessors_learn(&run->predecessors, index, &root);
     root_free(&root);
     spread_close(&spread);
-    return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+    return rc == CKPT_ECORRUPT || rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
 }
 
 /* Later saves know these from the job's own. */

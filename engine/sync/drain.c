@@ -1,6 +1,7 @@
 /* A drain: one round of each run's mirror, from one disk, for a job that is no longer there to do
  * it. It claims no generation, so what it commits stands where that job's checkpoints do. */
 #include "engine/admin/mirror_link.h"
+#include "engine/store/lookup.h"
 #include "engine/store/recovery.h"
 #include "engine/sync/delivery.h"
 #include "engine/sync/mirror_round.h"
@@ -62,6 +63,48 @@ static int complete_deliveries(struct mirror_rounds *rounds, const char *run)
     return rc;
 }
 
+/* Only a node that has its ancestors can tell whether it belongs there, and so commit it. */
+static int deliver_untraced(struct mirror_rounds *rounds, struct uid id)
+{
+    const struct mirror_setup *setup = &rounds->setup;
+    ckpt_list *own;
+    struct buffer missing = {0};
+    int rc = list_stored(&own, setup->disk, setup->run, id, &rounds->meter->cancel);
+    const struct list_item *share = rc == CKPT_OK ? own->checkpoints.items : NULL;
+    uint64_t before = rounds->meter->written_bytes;
+    if (share && share->info.state == CKPT_STATE_LIVE &&
+        (rc = delivery_send(&missing, &rounds->syncer.copier, share, rounds->meter)) == CKPT_OK) {
+        sync_report(&rounds->syncer, "delivered", share, rounds->meter->written_bytes - before);
+        store_warn(setup->disk,
+                   "%s goes on from a checkpoint that neither this disk nor the mirror has: drain "
+                   "the other nodes after this one",
+                   list_item_label(share).text);
+    }
+    buffer_free(&missing);
+    ckpt_list_free(own);
+    return rc;
+}
+
+static int deliver_or_warn_of_set_aside(struct mirror_rounds *rounds)
+{
+    const struct mirror_setup *setup = &rounds->setup;
+    struct standings standings;
+    int rc = standings_read(&standings, setup->disk, setup->remote, setup->run, (struct uid){0});
+    const struct standing *last = standings_last_set_aside(&standings);
+    if (rc == CKPT_OK && last && !last->is_untraced)
+        rc = standings_warn(setup->disk, setup->remote, setup->run);
+    VEC_EACH (standing, &standings.all)
+        if (rc == CKPT_OK && standing->is_untraced) {
+            rc = deliver_untraced(rounds, standing->summary.id);
+            if (rc == CKPT_ECORRUPT) {
+                failure_keep(&rounds->syncer.first_damage, rc);
+                rc = CKPT_OK;
+            }
+        }
+    standings_free(&standings);
+    return rc;
+}
+
 static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
 {
     const struct mirror_setup *setup = &rounds->setup;
@@ -69,7 +112,7 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
     TRY(recovery_before_resume(
         &(struct recovery){.store = setup->disk, .run = run->name, .awaits_mirror = true}));
     TRY(mirror_rounds_prepare(rounds, NULL, (struct policy){0}));
-    TRY(standings_warn(setup->disk, setup->remote, run->name));
+    TRY(deliver_or_warn_of_set_aside(rounds));
     if (run->held.count > 0)
         TRY(mirror_round_audit(rounds));
     for (size_t i = run->held.count; i-- > 0;)

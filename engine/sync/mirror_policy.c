@@ -71,7 +71,7 @@ static int follow(struct mirror_policy *policy, const struct stored_policy *here
     if (there->source == POLICY_FOLLOWED && policy_equal(there->policy, wanted) &&
         (!job_rules || policy_equal(there->job_policy, *job_rules)))
         return CKPT_OK;
-    return stored_policy_write(policy->remote, policy->run, wanted, job_rules, POLICY_FOLLOWED);
+    return stored_policy_follow(policy->remote, policy->run, wanted, job_rules, there);
 }
 
 /* A mirror that has no policy is new or has been wiped: nobody has changed it. */

@@ -231,8 +231,9 @@ static bool has_diverged(const struct standings *standings, struct standing *sta
             !would_pass_later_claim(on, mirrored))
             return false;
     const struct checkpoint_state *fork = find_fork(standings, standing, mirrored);
-    if (fork && fork >= latest)
-        return false;
+    if (fork && fork >= latest) /* unless another job has begun anew since the fork was removed */
+        return !checkpoint_exists(fork) && latest->added_at > fork->references.until &&
+               !uid_is_set(latest->summary.parent) && !find(standings, latest->summary.id);
     for (const struct checkpoint_state *other = fork ? fork + 1 : mirrored->checkpoints.items;
          other <= latest; other++) {
         const struct standing *local = find(standings, other->summary.id);
@@ -256,17 +257,30 @@ static bool was_removed_as_latest(const struct run_state *mirrored,
     return true;
 }
 
+/* A node that joins a job has nothing of what the job resumed from. */
+static bool is_untraceable(const struct standing *standing, const struct run_state *mirrored)
+{
+    while (standing->parent)
+        standing = standing->parent;
+    return uid_is_set(standing->summary.parent) && !run_find(mirrored, standing->summary.parent);
+}
+
 static void judge_one(const struct standings *standings, struct standing *standing,
                       const struct run_state *mirrored)
 {
     const struct checkpoint_state *known = run_find(mirrored, standing->summary.id);
     standing->is_discarded = known && known->is_discarded;
-    if (known)
+    standing->is_untraced = false;
+    if (known) {
         standing->is_set_aside = known->is_discarded || was_removed_as_latest(mirrored, known);
-    else
+    } else if (standing->is_marked || would_pass_later_claim(standing, mirrored)) {
+        standing->is_set_aside = true;
+    } else {
         standing->is_set_aside =
-            standing->is_marked || would_pass_later_claim(standing, mirrored) ||
-            (!standing->is_accepted && has_diverged(standings, standing, mirrored));
+            !standing->is_accepted && has_diverged(standings, standing, mirrored);
+        standing->is_untraced = standing->is_set_aside && summary_is_share(&standing->summary) &&
+                                is_untraceable(standing, mirrored);
+    }
 }
 
 void standings_judge(struct standings *standings, const struct run_state *mirrored,

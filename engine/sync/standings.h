@@ -17,6 +17,7 @@ struct standing {
     bool exists, is_marked; /* as diverged, in the local log */
     bool is_accepted;       /* it, or a descendant, is in the mirror or has a claim there */
     bool is_set_aside;
+    bool is_untraced;  /* a share, set aside only because this disk never had its ancestors */
     bool is_discarded; /* it was removed everywhere */
 };
 

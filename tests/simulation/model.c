@@ -170,6 +170,11 @@ void model_see_answer(struct request *request, int status)
         require(request->applied_at || may_be_needless, "a change was acknowledged and not made");
         require(!request->applied_at || is_durable(request->applied_at),
                 "a change was acknowledged before it was durable");
+        struct job *job = process_self()->job;
+        if (request->kind == ASK_SAVE && job) {
+            const struct job *giver = model.runs[request->target.run].last_to_set_policy;
+            job->found_its_policy |= giver && keeping_equal(giver->rules, job->rules);
+        }
     } else if (status != CKPT_EUNKNOWN) {
         require(!request->applied_at, "a change was made, and reported as failed: %s",
                 ckpt_error_message());

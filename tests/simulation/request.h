@@ -42,8 +42,9 @@ struct job {
     bool imports, sets_policy;
     struct keeping rules;
     uint32_t world_size, blind_ranks;
-    bool met_full_disk; /* the store sets this */
-    bool has_committed; /* the model sets this */
+    bool met_full_disk;    /* the store sets this */
+    bool has_committed;    /* the model sets this */
+    bool found_its_policy; /* and this, if another job recovered its save and gave the same */
 };
 
 struct request {

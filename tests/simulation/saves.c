@@ -142,7 +142,7 @@ void see_job_policy(struct moment *moment, const struct record *record, struct j
         require(by->imports || model.runs[run].holder == by, "a fenced job set its policy");
         set_policy(moment, by->rules, record);
         model.runs[run].last_to_set_policy = by;
-    } else if (by->sets_policy && !by->has_committed) {
+    } else if (by->sets_policy && !by->has_committed && !by->found_its_policy) {
         require(restarts, "a job's policy was dropped");
         tally(POLICY_SURVIVES, !keeping_equal(moment->rules[run], by->rules));
     }

@@ -228,6 +228,29 @@ Test(node_uploads, nodes_drain_in_any_order_and_the_last_commits_in_the_dead_job
     ckpt_store_close(mirror);
 }
 
+static void go_on_cut_off(struct rank *rank)
+{
+    cluster_expect_resume(rank, NULL, 3);
+    ON_RANK_0(rank, faults_add((struct fault){.ops = FAULT_PUT, .status = CKPT_EACCESS}));
+    expect_ok(cluster_save_loss(rank, 4, 0.5));
+    expect_ok(cluster_save_loss(rank, 5, 0.25));
+    cluster_die(rank);
+}
+
+Test(node_uploads, a_node_that_joined_while_the_mirror_was_down_delivers_its_share)
+{
+    leave_a_dead_job("ab");
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .status = CKPT_EACCESS});
+    cluster_run((struct job){"abc", go_on_cut_off, .options = keep_best, .timeout_ms = 3000});
+    faults_reset();
+    drained('a');
+    drained('b');
+    cr_assert(strstr(drained('c'), "delivered|5"));
+    cr_assert(strstr(drained('a'), "copied|5"));
+    expect_in_mirror("run", 5);
+    expect_whole_and_clean("mirror");
+}
+
 Test(node_uploads, a_drain_of_a_shared_disk_sends_it_all)
 {
     leave_a_dead_job("ss");

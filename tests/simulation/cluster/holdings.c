@@ -179,7 +179,8 @@ static bool knows_loss(enum site where, const struct version *version, const str
 {
     const struct attempt *save = version->save;
     return !save->is_scored_late || (where == MIRROR && version->is_scored_in_mirror) ||
-           (save->has_been_scored && remover == save->launch && !launch_has_rival(remover));
+           (save->has_been_scored && save->acknowledged && remover == save->launch &&
+            !launch_has_rival(remover));
 }
 
 /* A job that lacks its other nodes keeps a held share only until it has passed its step. */

@@ -220,8 +220,13 @@ void cluster_simulate(void)
     }
     if (one_in(4))
         run_last_job();
+    upkeep_take_request_to_drain();
     start_drains(0);
     run_until_quiet();
+    if (upkeep_take_request_to_drain()) {
+        start_drains(0);
+        run_until_quiet();
+    }
     if (facts.has_mirror)
         promise_drained();
     for (enum site site = MIRROR; site < SITES; site++)

@@ -24,6 +24,7 @@ struct turn {
     uint32_t scorer;
     int first_answer; /* with `answers` */
     unsigned answers;
+    bool has_timed_out;
 };
 
 struct script {
@@ -252,7 +253,8 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
                     (status != CKPT_OK && strstr(ckpt_error_message(), "counts only if"));
     tally(DISK_REFUSES, status == CKPT_EACCESS || status == CKPT_ENOSPACE);
     /* Rank 0 cancels a save that its disk has hung under. */
-    unsigned canceled = turn->first_answer == CKPT_ETIMEDOUT ? CANCELED : 0;
+    unsigned canceled = turn->has_timed_out ? CANCELED : 0;
+    turn->has_timed_out |= status == CKPT_ETIMEDOUT;
     if (job_succeeds(rank, "save", status, step_refusals(save) | canceled))
         check_acknowledged(save, op);
     if (process_self()->dead)
@@ -326,8 +328,8 @@ static void close_run(struct rank *rank, struct turn *pending, ckpt_op *op)
     if (process_self()->dead)
         comm_leave(&rank->script->network, rank->number);
     int rc = ckpt_run_close(rank->run);
-    bool closes = job_succeeds(rank, "close run", rc,
-                               mirror_refusals(launch) | (op ? step_refusals(pending->save) : 0));
+    unsigned of_save = op ? step_refusals(pending->save) | (store_is_troubled() ? CANCELED : 0) : 0;
+    bool closes = job_succeeds(rank, "close run", rc, mirror_refusals(launch) | of_save);
     if (op)
         take_answer(rank, pending, op, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);

@@ -42,6 +42,15 @@ static bool may_be_overtaken(int64_t since)
     return unclaimed > 1;
 }
 
+static bool asks_for_another_drain;
+
+bool upkeep_take_request_to_drain(void)
+{
+    bool asked = asks_for_another_drain;
+    asks_for_another_drain = false;
+    return asked;
+}
+
 void *upkeep_drain(void *where)
 {
     ckpt_store *disk = open_later(where);
@@ -54,6 +63,8 @@ void *upkeep_drain(void *where)
     succeeds("drain", is_unlinked ? CKPT_OK : rc,
              refusals_now() | (facts_have_two_roots() || may_be_overtaken(since) ? CONFLICT : 0) |
                  (holdings_were_harmed() ? DAMAGED | 1u << CKPT_EIO : 0));
+    for (char text[1024]; ckpt_store_next_warning(disk, text, sizeof text);)
+        asks_for_another_drain |= strstr(text, "after this one") != NULL;
     ckpt_store_close(disk);
     return NULL;
 }

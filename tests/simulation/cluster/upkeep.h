@@ -8,6 +8,7 @@
 void upkeep_start(const char *role, void *(*act)(void *), enum site where);
 
 void *upkeep_drain(void *where);
+bool upkeep_take_request_to_drain(void); /* that a drain has made since the last call */
 void *upkeep_collect(void *where);
 void *upkeep_remove(void *where);    /* one of its checkpoints, everywhere */
 void *upkeep_block(void *where);     /* makes it full or read-only for a while */
