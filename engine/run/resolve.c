@@ -179,8 +179,20 @@ static int read_standings(struct resolver *resolver)
                           mirror_own_claim(run->mirror));
 }
 
+/* Another job may have committed the local offer since the standings were read. */
+static int find_standing(struct resolver *resolver)
+{
+    const struct list_item *local = resolution_item(&resolver->best);
+    if (!local ||
+        map_get(&resolver->standings.by_id, &local->description.summary.id, sizeof(struct uid)))
+        return CKPT_OK;
+    standings_free(&resolver->standings);
+    return read_standings(resolver);
+}
+
 static int consult_mirror(struct resolver *resolver, log_look_fn look)
 {
+    TRY(find_standing(resolver));
     resolver->all_damaged = false;
     int rc = consult(resolver->run->mirror_store, resolver, look);
     if (resolver->all_damaged)

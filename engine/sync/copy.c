@@ -517,7 +517,8 @@ static void leave_notes(const struct copy *copy, const struct failure *cause)
         .rank = copy->turn->rank, .status = cause->status, .message = cause->message};
     for (uint32_t rank = 0; copy->own_parts && rank < copy->manifest.root.part_count; rank++)
         note.rank = copy->own_parts[rank] ? rank : note.rank;
-    transaction_offer_part(copy->transaction, &note);
+    if (note.rank < copy->item->description.summary.world_size) /* a smaller job's has no place */
+        transaction_offer_part(copy->transaction, &note);
 }
 
 int copy_parts(struct transaction *transaction, struct copier *copier, const struct list_item *item,

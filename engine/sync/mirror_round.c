@@ -300,13 +300,15 @@ static int lead_round(struct mirror_rounds *rounds)
     TRY(sync_run(&rounds->syncer, run));
     TRY(send_attachments(rounds));
     TRY(failure_raise(&rounds->syncer.first_damage));
-    if (mirror_claim_wanted(&rounds->claim).has_yielded)
-        return fail(CKPT_ECONFLICT,
-                    "another job took over run \"%s\" there, so this job's checkpoints stay local",
-                    run);
     /* Another process may have copied it, or taken the mirror another way. */
     if (mirror_backlog_is_pending(&rounds->backlog, pending.id))
         TRY(refresh_backlog(rounds));
+    if (mirror_claim_wanted(&rounds->claim).has_yielded ||
+        (mirror_backlog_is_pending(&rounds->backlog, pending.id) &&
+         mirror_backlog_is_set_aside(&rounds->backlog, pending.id)))
+        return fail(CKPT_ECONFLICT,
+                    "another job took over run \"%s\" there, so this job's checkpoints stay local",
+                    run);
     if (!mirror_backlog_is_pending(&rounds->backlog, pending.id) ||
         (rounds->setup.uploaders.is_drain && !pending.is_damaged))
         return CKPT_OK;

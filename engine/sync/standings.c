@@ -262,7 +262,8 @@ static bool is_untraceable(const struct standing *standing, const struct run_sta
 {
     while (standing->parent)
         standing = standing->parent;
-    return uid_is_set(standing->summary.parent) && !run_find(mirrored, standing->summary.parent);
+    return uid_is_set(standing->summary.parent) &&
+           !find_arrived(mirrored, standing->summary.parent);
 }
 
 static void judge_one(const struct standings *standings, struct standing *standing,

@@ -1,5 +1,6 @@
 """A plain training loop on Accelerate."""
 
+import contextlib
 import warnings
 
 import chunkpoint
@@ -146,3 +147,27 @@ def refusals(folder):
     refused("need a folder", accelerator.load_state)
     with accelerator.accumulate(model):
         refused("gradients are being accumulated", accelerator.save_state)
+
+
+def out_of_order(folder):
+    def begun():
+        accelerator = Accelerator(cpu=True)
+        enable(accelerator, folder / "store")
+        model = torch.nn.Linear(1, 1)
+        return accelerator, model, torch.optim.Adam(model.parameters())
+
+    accelerator, *parts = begun()
+    accelerator.prepare(*parts)
+    with contextlib.chdir(folder):
+        accelerator.save_state("out/first").wait()
+        assert accelerator.load_state(f"{folder}/out/first/").step == 0
+
+    accelerator, model, optimizer = begun()
+    with pytest.raises(chunkpoint.InvalidError, match=r"no model to restore.*after prepare"):
+        accelerator.load_state()
+    model = accelerator.prepare(model)
+    accelerator.load_state()  # as for an evaluation
+    accelerator.prepare(optimizer)
+    for call in (accelerator.save_state, lambda: accelerator.backward(model.bias.sum())):
+        with pytest.raises(chunkpoint.InvalidError, match="optim came after load_state"):
+            call()

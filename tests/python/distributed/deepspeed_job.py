@@ -146,7 +146,9 @@ def refusals(folder):
                 refused("put the engine itself in the state", part)
             for part in (made.module, made.optimizer):
                 refused("put the engine itself in the state", part, saves=False)
-        refused("put the engine itself in the state", made.module)
+            refused("put the engine itself in the state", made.module.state_dict(), saves=False)
+        for part in (made.module, made.state_dict(), made.optimizer.optimizer):
+            refused("put the engine itself in the state", part)
 
         # None of these can start here, so each is switched on afterwards.
         nvme = deepspeed.runtime.zero.config.DeepSpeedZeroOffloadOptimizerConfig(device="nvme")

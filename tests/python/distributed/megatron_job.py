@@ -4,6 +4,7 @@ Megatron asks for a GPU in many places, so each rank first points those at the C
 
 import argparse
 import contextlib
+import multiprocessing
 import random
 import warnings
 from unittest import mock
@@ -127,6 +128,8 @@ def train(folder, run, first=None, dies_at=None, seed=0, is_async=False, **optio
             is_async and request.execute_sync()
         if step == dies_at:
             die(checkpointer.run)
+    for manager in multiprocessing.active_children():  # which Megatron's own save leaves running
+        manager.kill()
     return losses
 
 

@@ -45,3 +45,7 @@ def test_saves_are_numbered_and_found_by_the_names_of_their_folders(tmp_path):
 
 def test_what_is_not_covered_is_refused_by_name(tmp_path):
     job("accelerate_job.refusals", tmp_path)
+
+
+def test_what_is_prepared_after_a_load_is_not_taken_for_restored(tmp_path):
+    job("accelerate_job.out_of_order", tmp_path)

@@ -145,6 +145,45 @@ def kinds_of_array(store):
     return True
 
 
+def shared_pytrees(store):
+    """A state's weights are also its average, a reference model's, and another load's template."""
+
+    def weights(value):
+        return {"layer": {"w": jnp.full(2, value), "host": np.full(2, value)}}
+
+    def state(params, average):
+        return State(step=0, apply_fn=None, params=params, tx=None, opt_state=None, key=average)
+
+    def values(*trees):
+        return [{float(leaf[0]) for leaf in jax.tree.leaves(tree)} for tree in trees]
+
+    reference = weights(0.0)
+    template = state(reference, reference)
+    with chunkpoint.open(store) as run:
+        for step in (1, 2):
+            run.save(step, {"state": state(weights(1.0 * step), weights(0.5 * step))})
+        run.load(1, into=(first := {"state": template}))
+        run.load(2, into=(second := {"state": template}))
+        assert values(first["state"].params, first["state"].key) == [{1}, {0.5}]
+        assert values(second["state"].params, reference) == [{2}, {0}]
+
+        run.save(3, {"params": {"w": jnp.ones(2)}, "average": {"w": jnp.full(2, 0.5)}})
+        run.resume(own := {"params": (both := {"w": jnp.zeros(2)}), "average": both})
+        assert values(own["params"], own["average"]) == [{1}, {0.5}]
+    return True
+
+
+def other_optimizers(store):
+    params = {"w": jnp.ones(2)}
+    pairs = [(optax.sgd(1, 0.9), optax.adagrad(1)), (optax.adam(1), optax.sgd(1))]
+    with chunkpoint.open(store) as run:
+        for step, (saved, other) in enumerate(pairs):
+            run.save(step, {"opt": saved.init(params)})
+            with pytest.raises(chunkpoint.Error, match=r"sum_of_squares|'mu'"):
+                run.resume({"opt": other.init(params)})
+        return list(run.load()["opt"][0])
+
+
 def unlike_replicas(store):
     with chunkpoint.open(store, timeout=120) as run:
         own = {"key": jax.random.key(jax.process_index())}

@@ -89,3 +89,11 @@ def test_the_objects_of_flax_nnx_are_restored_in_place(store):
 
 def test_arrays_keep_their_types_and_misuse_is_refused(store):
     assert job("kinds_of_array", store=store) == [True]
+
+
+def test_a_load_changes_no_pytree_that_something_else_shares(store):
+    assert job("shared_pytrees", store=store) == [True]
+
+
+def test_one_optimizers_state_does_not_pass_for_anothers(store):
+    assert job("other_optimizers", store=store) == [["count", "mu", "nu"]]

@@ -69,6 +69,23 @@ def test_a_flat_master_and_its_optimizer_resume_as_a_plain_model(run):
     assert torch.equal(own.state[plain.weight]["exp_avg"].flatten(), moments[3:9])
 
 
+def test_a_rebuild_that_returns_nothing_is_refused(run):
+    class Forgetful:
+        pass
+
+    chunkpoint.register(Forgetful, lambda _: 1, rebuild=lambda *_: None)
+    run.save(1, {"a": Forgetful()})
+    with pytest.raises(chunkpoint.InvalidError, match="must return the new object"):
+        run.resume({"a": Forgetful()})
+
+
+def test_a_dict_in_two_places_gets_the_values_of_each(run):
+    weight = np.ones(2)
+    run.save(1, {"best": {"w": weight, "loss": 0.5}, "last": {"w": weight, "loss": 2.5}})
+    run.resume(state := {"best": (both := {"w": np.zeros(2), "loss": None}), "last": both})
+    assert [each["loss"] for each in state.values()] == [0.5, 2.5]
+
+
 def test_a_registered_type_is_updated_or_rebuilt(run):
     class Growing:
         def __init__(self, rows):

@@ -94,9 +94,12 @@ static uint64_t last_grant_for(const struct version *version)
 bool version_may_succeed(const struct version *later, const struct version *earlier)
 {
     const struct launch *own = later->save->launch, *other = earlier->save->launch;
+    /* Below a third job's claim, a job without one shares its predecessor's generation. */
+    bool is_further = own->granted_at && own->granted_at == grant_of(earlier) &&
+                      later->save->step >= earlier->save->step;
     return version_descends(later, earlier) ||
-           (!version_descends(earlier, later) &&
-            (last_grant_for(later) > grant_of(earlier) || launches_contend(own, other)));
+           (!version_descends(earlier, later) && (last_grant_for(later) > grant_of(earlier) ||
+                                                  is_further || launches_contend(own, other)));
 }
 
 bool launch_has_rival(const struct launch *launch)

@@ -24,7 +24,6 @@ struct turn {
     uint32_t scorer;
     int first_answer; /* with `answers` */
     unsigned answers;
-    bool has_timed_out;
 };
 
 struct script {
@@ -252,9 +251,8 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
     bool in_doubt = status == CKPT_EUNKNOWN ||
                     (status != CKPT_OK && strstr(ckpt_error_message(), "counts only if"));
     tally(DISK_REFUSES, status == CKPT_EACCESS || status == CKPT_ENOSPACE);
-    /* Rank 0 cancels a save that its disk has hung under. */
-    unsigned canceled = turn->has_timed_out ? CANCELED : 0;
-    turn->has_timed_out |= status == CKPT_ETIMEDOUT;
+    /* A rank cancels a save that its disk has hung under. */
+    unsigned canceled = store_is_troubled() ? CANCELED : 0;
     if (job_succeeds(rank, "save", status, step_refusals(save) | canceled))
         check_acknowledged(save, op);
     if (process_self()->dead)

@@ -158,6 +158,27 @@ def python_facts():
                 yield from signature_facts(name, value)
 
 
+def print_python_facts():
+    import torch
+
+    torch.jit.script = lambda function, *_, **__: function  # Megatron's import calls it
+    sys.path.insert(0, str(PACKAGE.parent))
+    print(*python_facts(), sep="\n")
+
+
+def python_facts_apart():
+    """In a process of their own, since some frameworks change PyTorch as they are imported."""
+    code = "import interface; interface.print_python_facts()"
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=RECORD.parent,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return [line for line in done.stdout.splitlines() if line.startswith("Python ")]
+
+
 def command_facts(command):
     listing = output(command, "--help").split("Commands:\n")[1].split("\n\n")[0]
     for name in re.findall(r"^  (\w+)", listing, re.MULTILINE):
@@ -180,7 +201,7 @@ def facts(command):
     with tempfile.TemporaryDirectory() as folder:
         return {
             *c_facts(command.with_name("libchunkpoint.so"), Path(folder)),
-            *python_facts(),
+            *python_facts_apart(),
             *command_facts(command),
             *sql_facts(command, Path(folder)),
         }
@@ -219,7 +240,6 @@ def recorded():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("command", type=Path)
-    sys.path.insert(0, str(PACKAGE.parent))
     RECORD.touch()
     added = promised(facts(parser.parse_args().command))
     RECORD.write_text("\n".join(sorted(recorded() | added)) + "\n")

@@ -20,6 +20,7 @@ _LIBRARY = f"Accelerate {accelerate.__version__}"
 _COVERED = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _IN_ENGINES = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
+_ORDER = "call load_state() after prepare() and register_for_checkpointing()"
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 
 
@@ -154,6 +155,7 @@ class Checkpointer:
         self._extra = {"extra": extra} if extra else {}
         self._places: list[_Place] = []
         self._has_begun = False
+        self._passed_over: set[str] = set()  # what the resumed checkpoint had, and the job lacked
         self._load_folder = accelerator.load_state
         accelerator.save_state, accelerator.load_state = self.save_state, self.load_state
         accelerator.skip_first_batches = self._refuse_skipping
@@ -190,6 +192,8 @@ class Checkpointer:
         return prepared
 
     def _backward(self, backward: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        if self._passed_over:
+            self._check_restored(self._state({}))
         for place in self._places:
             place.is_trained_on = True
         return backward(*given, **named)
@@ -197,6 +201,12 @@ class Checkpointer:
     def _end_training(self, end: Callable[[], Any]) -> Any:
         self.run.close()
         return end()
+
+    def _check_restored(self, state: dict[str, Any]) -> None:
+        if late := self._passed_over & state.keys():
+            raise InvalidError(
+                f"{', '.join(sorted(late))} came after load_state(), and was not restored: {_ORDER}"
+            )
 
     def _refuse_skipping(self, *_: Any, **__: Any) -> None:
         raise InvalidError("load_state() puts each loader at its place: drop skip_first_batches()")
@@ -255,11 +265,14 @@ class Checkpointer:
                     "call load_state() to go on from them, or name another run"
                 ) from None
         number = project.iteration if step is None else step
-        counters = {"step": accelerator.step, "iteration": max(project.iteration, number) + 1}
+        iteration = max(project.iteration, number) + 1
+        counters: dict[str, Any] = {"step": accelerator.step, "iteration": iteration}
         name = None if output_dir is None else os.path.normpath(output_dir)
         state = self._state(counters)
+        self._check_restored(state)
+        counters["parts"] = list(state)
         saving = self.run.save(number, state, metrics, tags=tags, metadata={"output_dir": name})
-        project.iteration, self._has_begun = counters["iteration"], True
+        project.iteration, self._has_begun = iteration, True
         return saving
 
     def load_state(self, input_dir: Any = None, **terms: Any) -> Resumed | None:
@@ -273,9 +286,14 @@ class Checkpointer:
                 self._load_folder(input_dir)
                 return None
             ref = found or os.fspath(input_dir)
+        if not accelerator._models and not accelerator._custom_objects:
+            raise InvalidError(f"there is no model to restore: {_ORDER}")
         counters: dict[str, Any] = {}
-        resumed = self.run.resume(self._state(counters), ref, **terms)
+        resumed = self.run.resume(state := self._state(counters), ref, **terms)
         if resumed:
+            # A further loader is often one for a test, which a script prepares at its end.
+            parts = {each for each in counters["parts"] if not each.startswith("data_")}
+            self._passed_over = parts - state.keys()
             accelerator.step = counters["step"]
             accelerator.project_configuration.iteration = counters["iteration"]
         self._has_begun = True
@@ -283,6 +301,8 @@ class Checkpointer:
 
     def _find(self, output_dir: str | os.PathLike[str]) -> str | None:
         """On rank 0, the newest checkpoint that was saved under that name."""
-        note = {"output_dir": os.path.normpath(output_dir)}
-        saved = self.run.checkpoints() if self.run.rank == 0 else []
-        return next((each.address for each in reversed(saved) if each.metadata == note), None)
+        for each in reversed(self.run.checkpoints() if self.run.rank == 0 else []):
+            name = each.metadata.get("output_dir") if isinstance(each.metadata, dict) else None
+            if name and os.path.abspath(name) == os.path.abspath(output_dir):
+                return each.address
+        return None

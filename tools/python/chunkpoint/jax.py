@@ -98,9 +98,11 @@ def _rebuild_array(array: Any, filled: Any) -> Any:
 
 
 def _is_tree(kind: type) -> bool:
-    """Python's own containers need no help."""
-    is_builtin = kind.__module__ in ("builtins", "collections") or issubclass(kind, tuple)
-    return not is_builtin and jax.tree_util.is_tree_node(kind)
+    """Python's own containers need no help. Optax's named tuples are saved by their fields, so that
+    one optimizer's state does not pass for another's."""
+    if issubclass(kind, tuple):
+        return kind.__module__.startswith("optax.")
+    return kind.__module__ not in ("builtins", "collections") and jax.tree_util.is_tree_node(kind)
 
 
 def _flatten(tree: Any) -> tuple[dict[str, Any], Any]:
@@ -110,6 +112,15 @@ def _flatten(tree: Any) -> tuple[dict[str, Any], Any]:
     if len(children) != len(pairs):
         raise InvalidError(f"two children of this {type(tree).__name__} have the same name")
     return children, structure
+
+
+def _tree_to_fill(tree: Any, _: Any) -> Any:
+    """A copy of all that a load would change in place, since programs share pytrees freely."""
+    return jax.tree.map(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf,
+        _flatten(tree)[0],
+        is_leaf=lambda each: _is_tree(type(each)),
+    )
 
 
 def _rebuild_tree(tree: Any, filled: dict[str, Any]) -> Any:
@@ -206,7 +217,7 @@ def _refuse_version(array: Any, *_: Any) -> Any:
 
 
 if hasattr(jax.tree_util, "is_tree_node"):
-    register(_is_tree, lambda tree: _flatten(tree)[0], rebuild=_rebuild_tree)
+    register(_is_tree, lambda tree: _flatten(tree)[0], to_fill=_tree_to_fill, rebuild=_rebuild_tree)
     register(
         lambda kind: issubclass(kind, (jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer)),
         _array_state,

@@ -49,7 +49,7 @@ def enable(
     It changes a trainer's config and returns it. For a CheckpointManager's, it returns another."""
     holder: Any = config
     is_own = isinstance(config, _Base.Config)
-    given = config if is_own else getattr(config, "checkpointer", False)
+    given: Any = config if is_own else getattr(config, "checkpointer", False)
     given = _Base.Config() if given is None else given
     if isinstance(given, CheckpointManager.Config):
         raise InvalidError("this config saves through Chunkpoint already")
@@ -63,7 +63,7 @@ def enable(
     made: Any = CheckpointManager.Config(**settings, store=address, run=run, options=options)
     if not is_own:
         holder.checkpointer = made
-    return made if is_own else config  # type: ignore[no-any-return]
+    return made if is_own else config
 
 
 def _merged(states: Sequence[Any], rank: int, world_size: int) -> Any:

@@ -163,7 +163,7 @@ class Locator:
         if sort == "composite" or (sort == "torch" and tensor.is_nested):
             raise NotDense(f"a {type(tensor).__name__} is not one block of memory")
         if sort == "part":
-            return tensor if type(tensor) is Parts else [tensor]
+            return list(tensor) if type(tensor) is Parts else [tensor]
         if sort == "sharded":
             return _sharded_parts(tensor)
         return [(tensor, _geometry.whole(tensor.shape))]

@@ -155,7 +155,7 @@ class Folder:
         states: dict[str, Any] = {}
         groups, settings = {}, {}
         for group in ranks[0]["param_groups"]:
-            names = []
+            names: list[str] = []
             for flat in group["params"]:
                 shapes = self._models[0]["param_shapes"][flat]
                 own = {name: _PREFIX + least.get(name, name) for name in shapes}

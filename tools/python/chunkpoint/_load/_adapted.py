@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Optional
 
+from .._errors import InvalidError
 from .._state._registry import adapter_of
 from .._state._tree import Node, join
 from ._build import Pending
@@ -21,7 +22,10 @@ class _SavedShapes(Mapping[str, Optional[tuple[int, ...]]]):
         self._index, self._path = index, path
 
     def __getitem__(self, name: str) -> tuple[int, ...] | None:
-        return self._index[join(self._path, name) if name else self._path].shape
+        node = self._index.get(join(self._path, name) if name else self._path)
+        if node is None:
+            raise KeyError(name)
+        return node.shape
 
     def __iter__(self) -> Iterator[str]:
         prefix = join(self._path, "")
@@ -44,7 +48,9 @@ def plan(restore: Restore, path: str, target: Any) -> Pending:
         state = filled()
         with restore.at(path):
             if adapter.rebuild:
-                return adapter.rebuild(target, state)
+                if (rebuilt := adapter.rebuild(target, state)) is None:
+                    raise InvalidError("its `rebuild` must return the new object")
+                return rebuilt
             assert adapter.update is not None
             adapter.update(target, state)
         return target

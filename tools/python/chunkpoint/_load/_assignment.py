@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from typing import Any
 
@@ -19,6 +20,21 @@ def is_fillable(value: Any) -> bool:
         or (_containers.is_mutable(kind) and not is_stateful(kind))
         or _omegaconf.is_config(kind)
     )
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (is_plain(old) and is_plain(new) and encode(old) == encode(new))
+
+
+def assign_members(container: Any, items: dict[Any, Any], filled: dict[int, Any]) -> Any:
+    """As `assign`, for a container that was loaded member by member."""
+    if id(container) not in filled:
+        filled[id(container)] = container
+    elif all(_is_same(_containers.members(container)[key], new) for key, new in items.items()):
+        return container
+    else:
+        container = copy.copy(container)
+    return _containers.with_members(container, items)
 
 
 def _each(old: dict[Any, Any], new: dict[Any, Any], filled: dict[int, Any]) -> dict[Any, Any]:
@@ -46,7 +62,7 @@ def assign(old: Any, new: Any, filled: dict[int, Any]) -> Any:
     if not is_fillable(old):
         return new
     if id(old) in filled:
-        return old if is_plain(old) and is_plain(new) and encode(old) == encode(new) else new
+        return old if _is_same(old, new) else new
     filled[id(old)] = old
     if kind is set:
         old.clear()

@@ -30,7 +30,7 @@ from .._state._selection import Selection
 from .._state._shards import Shard
 from .._state._tree import Node, join
 from . import _adapted, _tensor_plan
-from ._assignment import assign, is_fillable
+from ._assignment import assign, assign_members, is_fillable
 from ._build import Build, Pending
 from ._module_plan import ModulePlan
 from ._optimizer_plan import OptimizerPlan
@@ -278,6 +278,7 @@ class Restore(Build):
         return self._items(path, container)
 
     def _items(self, path: str, container: Any) -> Pending:
+        _elsewhere.check_state_dict(container, loading=True)
         members = _containers.members(container)
         labels = _labels.to_load(members, self._marked.get(path)).items()
         items = [(key, self.plan_at(join(path, name), members[key])) for name, key in labels]
@@ -295,7 +296,7 @@ class Restore(Build):
             _containers.set_fields(container, attributes)
             if versions is not None:
                 setattr(container, _values.METADATA, _values.decode_metadata(versions))
-            return _containers.with_members(container, {key: item() for key, item in items})
+            return assign_members(container, {key: item() for key, item in items}, self._filled)
 
         return pending
 
@@ -315,6 +316,7 @@ class Restore(Build):
         return self._plan_object(path, loader, node)
 
     def _plan_optimizer(self, path: str, optimizer: Any, node: Node) -> Pending:
+        _elsewhere.check_optimizer(optimizer)
         self.optimizers.append(optimizer)
         if node.type != "optimizer":
             return self._plan_object(path, optimizer, node)

@@ -3,6 +3,9 @@ would lose the training without a word."""
 
 from __future__ import annotations
 
+import gc
+import sys
+from collections import OrderedDict
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -66,6 +69,33 @@ def check_modules(modules: list[Any], loading: bool, held: Container[Any]) -> No
                 "Accelerate has offloaded this module's weights, so it holds none: "
                 'use a device map without "disk", and without "cpu" beside a GPU'
             )
+
+
+def check_state_dict(container: Any, loading: bool) -> None:
+    """Its tensors lack what is attached to their parameters. Those are looked for only behind a
+    weight that is empty, or that a load would write into some larger memory."""
+    if "deepspeed" not in sys.modules or not isinstance(container, OrderedDict):
+        return
+    torch = sys.modules["torch"]
+    suspects = {
+        each.untyped_storage()._cdata
+        for name, each in container.items()
+        if type(each) is torch.Tensor
+        and each.layout is torch.strided
+        and str(name).endswith("weight")
+        and (each.shape == (0,) or (loading and each.untyped_storage().nbytes() > each.nbytes))
+    }
+    for each in gc.get_objects() if suspects else ():
+        attached = vars(each) if type(each) is torch.nn.Parameter else {}
+        is_kept = "ds_id" in attached or "_hp_mapping" in attached
+        if is_kept and each.untyped_storage()._cdata in suspects:
+            raise _refusal("this state dict", "DeepSpeed")
+
+
+def check_optimizer(optimizer: Any) -> None:
+    """ZeRO-3 lends it parameters only for each step."""
+    if "deepspeed" in sys.modules and not any(each["params"] for each in optimizer.param_groups):
+        raise _refusal("this optimizer", "DeepSpeed")
 
 
 def _offloads(hook: Any) -> bool:

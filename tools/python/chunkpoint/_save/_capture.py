@@ -195,7 +195,8 @@ class Capture:
             kind = type(value)
             raise InvalidError(
                 f"this {kind.__module__}.{kind.__qualname__} cannot be saved: use plain values, "
-                "give it state_dict() and load_state_dict(), or open the run with allow_pickle=True"
+                "give it state_dict() and load_state_dict(), register() its class, "
+                "or open the run with allow_pickle=True"
             )
         self._blob(path, _values.pickled(value), rank)
         return "pickle"
@@ -218,6 +219,7 @@ class Capture:
 
     def items(self, path: str, container: Any, rank: int) -> Any:
         """A container whose members are stored one by one."""
+        _elsewhere.check_state_dict(container, loading=False)
         members = _containers.members(container)
         labels = _labels.to_save(members)
         node = _values.container_node(container, labels)
@@ -301,6 +303,7 @@ class Capture:
     def _optimizer(self, path: str, optimizer: Any, rank: int) -> Any:
         node: dict[str, Any] = {}
         _elsewhere.check_classes([type(optimizer)])
+        _elsewhere.check_optimizer(optimizer)
         self._optimizers.append(optimizer)
         self._later.append(
             (path, lambda: node.update(_optimizer_capture.node_of(self, path, optimizer, rank)))
