@@ -55,7 +55,7 @@ static bool is_eligible(const struct recovery_attempt *attempt, const struct sta
                 uid_equal(checkpoint->references.save, attempt->lost_save));
     if (attempt->is_own)
         return true;
-    const struct checkpoint_state *latest = run ? run_last(run, true) : NULL;
+    const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
     uint64_t claimed = max_u64(attempt->recovery->generation, run ? run->generation : 0);
     return summary->generation >= claimed + summary->claims_at_commit &&
            (!latest || summary_is_after(summary, &latest->summary));

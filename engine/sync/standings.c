@@ -124,6 +124,16 @@ static uint64_t highest_generation(const struct standings *standings,
     return UINT64_MAX;
 }
 
+/* Nor one of its own job's, which the nodes' disks may have forgotten. */
+static uint64_t lowest_later_of_job(const struct summary *summary, const struct run_state *mirrored)
+{
+    VEC_EACH (other, &mirrored->checkpoints)
+        if (uid_is_set(summary->claim) && uid_equal(other->summary.claim, summary->claim) &&
+            other->summary.step > summary->step && find_arrived(mirrored, other->summary.id))
+            return other->summary.generation;
+    return UINT64_MAX;
+}
+
 /* Whether its generation is a job's, and has not merely come with a copy. */
 static bool is_claimed(const struct run_state *mirrored)
 {
@@ -179,8 +189,9 @@ void standings_place(struct summary *summary, const struct standings *standings,
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);
+    uint64_t wanted = min_u64(highest, is_lifted ? inherited + jobs : summary->generation);
     summary->generation =
-        max_u64(inherited, min_u64(highest, is_lifted ? inherited + jobs : summary->generation));
+        min_u64(max_u64(inherited, wanted), lowest_later_of_job(summary, mirrored));
 }
 
 /* The last of its ancestors that the mirror has, or NULL. */

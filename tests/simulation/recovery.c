@@ -35,6 +35,16 @@ static bool was_removed(const struct debts *pending, const struct manifest *stor
     return false;
 }
 
+/* Only a save that comes after all that the log has is adopted, and an import may be ahead. */
+static bool is_behind_log(const struct debts *pending, const struct manifest *stored, int run)
+{
+    int order[MOST_CHECKPOINTS];
+    int count =
+        is_logged(pending, stored) ? 0 : model_list(order, model_at(pending->logged_to), run);
+    const struct checkpoint_summary *last = count > 0 ? model_checkpoint(order[count - 1]) : NULL;
+    return last && last->stored->is_import && order_is_after(&last->order, &stored->first->order);
+}
+
 /* An import claims no generation, so one without a commit may look fenced. */
 static const struct manifest *newest_pending(const struct debts *pending, int run)
 {
@@ -43,7 +53,7 @@ static const struct manifest *newest_pending(const struct debts *pending, int ru
         const struct manifest *manifest = pending->whole[i];
         if (manifest->first->request->target.run == run &&
             (is_logged(pending, manifest) || !manifest->is_import) &&
-            !was_removed(pending, manifest) &&
+            !was_removed(pending, manifest) && !is_behind_log(pending, manifest, run) &&
             (!newest || order_is_after(&manifest->first->order, &newest->first->order)))
             newest = manifest;
     }

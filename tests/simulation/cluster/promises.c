@@ -194,6 +194,11 @@ void promise_drained(void)
     if (!tip || !is_whole_on_disks(tip) || !tip->save->launch->has_mirror || may_be_set_aside(tip))
         return;
     const struct holding *latest = holdings_mirror_latest();
+    uint64_t granted_at = tip->save->launch->granted_at;
+    if (latest && (!granted_at || granted_at > latest->record) && holdings_have_mirrored(tip) &&
+        latest->version->save->launch->granted_at > 0 && !version_descends(tip, latest->version) &&
+        !version_descends(latest->version, tip) && latest->version != tip)
+        return; /* a job with a claim has passed one that had none yet */
     require(latest && (latest->version == tip || version_descends(latest->version, tip)),
             "every disk was drained, and the mirror has step %d in place of %d",
             version_step(latest ? latest->version : NULL), version_step(tip));

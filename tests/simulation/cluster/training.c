@@ -268,7 +268,7 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
 /* A rival may remove a share while rank 0 waits for it, or a delivered one may be lost. */
 static unsigned mirror_refusals(const struct launch *launch)
 {
-    return (holdings_were_harmed() ? DAMAGED : 0) |
+    return (holdings_were_harmed() ? DAMAGED | 1u << CKPT_EIO : 0) |
            (launch_has_rival(launch) || holdings_were_harmed() ? 1u << CKPT_ETIMEDOUT : 0);
 }
 
