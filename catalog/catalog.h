@@ -127,9 +127,16 @@ enum {
     CATALOG_QUERY_SECONDS = 60
 };
 
+struct catalog_statement {
+    const char *sql;
+    const ckpt_value *values; /* one for each parameter */
+    size_t count;
+};
+
 /* Runs one statement that can only read the catalog. A fault in the statement gives CKPT_EINVAL,
  * one in the file CKPT_ECORRUPT, and passing a limit above CKPT_ELIMIT. A catalog that is short of
  * log record `least` gives CKPT_ECONFLICT. Blobs come as hex text. */
-int catalog_query(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least);
+int catalog_query(struct catalog *catalog, ckpt_table **table, struct catalog_statement statement,
+                  uint64_t least);
 
 #endif

@@ -216,13 +216,32 @@ static int prepare_one(struct connection *connection, sqlite3_stmt **prepared, c
         return fail(CKPT_EINVAL, "SQL: the query is empty");
     if (!sqlite3_stmt_readonly(*prepared)) /* the authorizer is not asked about VACUUM */
         return fail_not_reading();
-    if (sqlite3_bind_parameter_count(*prepared) > 0)
-        return fail(CKPT_EINVAL, "SQL: the query has a parameter, and there is no value for it");
     sqlite3_stmt *second = NULL;
     bool alone =
         sqlite3_prepare_v2(connection->handle, rest, -1, &second, NULL) == SQLITE_OK && !second;
     sqlite3_finalize(second);
     return alone ? CKPT_OK : fail(CKPT_EINVAL, "SQL: a query is one statement, and more follows");
+}
+
+static int bind_values(struct connection *connection, sqlite3_stmt *prepared,
+                       struct catalog_statement statement)
+{
+    int count = sqlite3_bind_parameter_count(prepared), code = SQLITE_OK;
+    if ((size_t)count != statement.count)
+        return fail(CKPT_EINVAL, "SQL: the query has %d parameter%s, and was given %zu value%s",
+                    count, count == 1 ? "" : "s", statement.count, statement.count == 1 ? "" : "s");
+    for (int i = 0; code == SQLITE_OK && i < count; i++) {
+        const ckpt_value *value = &statement.values[i];
+        if (value->type == CKPT_VALUE_INTEGER)
+            code = sqlite3_bind_int64(prepared, i + 1, value->integer);
+        else if (value->type == CKPT_VALUE_REAL)
+            code = sqlite3_bind_double(prepared, i + 1, value->real);
+        else if (value->type == CKPT_VALUE_TEXT && value->text)
+            code = sqlite3_bind_text(prepared, i + 1, value->text, -1, SQLITE_STATIC);
+        else if (value->type != CKPT_VALUE_NULL)
+            return fail(CKPT_EINVAL, "SQL: value %d is neither null, a number nor text", i + 1);
+    }
+    return code == SQLITE_OK ? CKPT_OK : fail_statement(connection, code);
 }
 
 static int new_result(ckpt_table **table, sqlite3_stmt *prepared)
@@ -296,7 +315,8 @@ static int collect(struct connection *connection, ckpt_table **table, sqlite3_st
     return code == SQLITE_DONE ? CKPT_OK : fail_statement(connection, code);
 }
 
-static int query(struct connection *connection, ckpt_table **table, const char *sql)
+static int query(struct connection *connection, ckpt_table **table,
+                 struct catalog_statement statement)
 {
     bool refused = false;
     int64_t deadline_ms = clock_steady_ms() + CATALOG_QUERY_SECONDS * INT64_C(1000);
@@ -304,7 +324,9 @@ static int query(struct connection *connection, ckpt_table **table, const char *
     sqlite3_progress_handler(connection->handle, INSTRUCTIONS_PER_CLOCK_CHECK, is_late,
                              &deadline_ms);
     sqlite3_stmt *prepared = NULL;
-    int rc = prepare_one(connection, &prepared, sql);
+    int rc = prepare_one(connection, &prepared, statement.sql);
+    if (rc == CKPT_OK)
+        rc = bind_values(connection, prepared, statement);
     if (rc == CKPT_OK)
         rc = collect(connection, table, prepared);
     sqlite3_finalize(prepared);
@@ -313,7 +335,8 @@ static int query(struct connection *connection, ckpt_table **table, const char *
     return rc != CKPT_OK && refused ? fail_not_reading() : rc;
 }
 
-static int query_file(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least)
+static int query_file(struct catalog *catalog, ckpt_table **table,
+                      struct catalog_statement statement, uint64_t least)
 {
     struct connection connection = {0};
     struct pagefile pagefile = PAGEFILE_CLOSED;
@@ -324,29 +347,31 @@ static int query_file(struct catalog *catalog, ckpt_table **table, const char *s
     if (rc == CKPT_OK && position.number < least)
         rc = fail(CKPT_ECONFLICT, "catalog %s has been put back", catalog->files.database);
     if (rc == CKPT_OK)
-        rc = query(&connection, table, sql);
+        rc = query(&connection, table, statement);
     if (pagefile.fault.status != CKPT_OK) /* whatever SQLite made of it */
         rc = failure_raise(&pagefile.fault);
     catalog_disconnect(catalog, &connection, &pagefile);
     return rc;
 }
 
-static int query_private(struct catalog *catalog, ckpt_table **table, const char *sql)
+static int query_private(struct catalog *catalog, ckpt_table **table,
+                         struct catalog_statement statement)
 {
     TRY(catalog_hold_writer(catalog, clock_steady_ms() + QUERY_WAIT_MS));
-    int rc = catalog->writer.handle ? query(&catalog->writer, table, sql)
+    int rc = catalog->writer.handle ? query(&catalog->writer, table, statement)
                                     : fail(CKPT_ENOTFOUND, "the catalog has not been built");
     pthread_mutex_unlock(&catalog->writing);
     return rc;
 }
 
-int catalog_query(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least)
+int catalog_query(struct catalog *catalog, ckpt_table **table, struct catalog_statement statement,
+                  uint64_t least)
 {
     *table = NULL;
     TRY(fork_check(catalog->owner));
     TRY(connection_enter());
-    int rc = catalog->files.database ? query_file(catalog, table, sql, least)
-                                     : query_private(catalog, table, sql);
+    int rc = catalog->files.database ? query_file(catalog, table, statement, least)
+                                     : query_private(catalog, table, statement);
     connection_leave();
     if (rc != CKPT_OK) {
         ckpt_table_free(*table);

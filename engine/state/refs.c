@@ -77,15 +77,16 @@ static void add_metrics(struct name_list *names, struct map *seen, struct metric
     }
 }
 
-static void list_metrics(struct buffer *out, const struct run_state *run,
-                         struct metric_set arriving)
+void refs_list_metrics(struct buffer *out, const struct run_state *const *runs, size_t count,
+                       struct metric_set arriving)
 {
     struct map seen = {0};
     buffer_printf(out, " (metrics: ");
     struct name_list names = name_list_begin(out);
     add_metrics(&names, &seen, arriving);
-    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
-        add_metrics(&names, &seen, run->checkpoints.items[i].summary.metrics);
+    for (const struct run_state *const *run = runs; run < runs + count; run++)
+        for (size_t i = (*run)->checkpoints.count; i-- > 0;)
+            add_metrics(&names, &seen, (*run)->checkpoints.items[i].summary.metrics);
     name_list_end(&names);
     buffer_printf(out, ")");
     map_free(&seen);
@@ -98,7 +99,7 @@ void refs_explain_unknown_metric(struct buffer *out, const struct run_state *run
                   "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
                   "everything until one does",
                   run->name, metric);
-    list_metrics(out, run, arriving);
+    refs_list_metrics(out, &run, 1, arriving);
 }
 
 int refs_fail_unknown(const struct run_state *run, const char *ref, const char *problem)
@@ -124,7 +125,7 @@ int refs_fail_unknown(const struct run_state *run, const char *ref, const char *
 
 static int fail_about_metrics(struct buffer *message, const struct run_state *run)
 {
-    list_metrics(message, run, (struct metric_set){0});
+    refs_list_metrics(message, &run, run != NULL, (struct metric_set){0});
     return fail_with(CKPT_ENOTFOUND, message);
 }
 
@@ -144,40 +145,40 @@ int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct p
     return CKPT_ENOTFOUND;
 }
 
-/* `wanted` is what follows "best": nothing, ":METRIC", ":METRIC:min" or ":METRIC:max". */
-static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8],
-                        const struct run_state *run, const char *wanted)
+/* After "best" comes nothing, ":METRIC", ":METRIC:min" or ":METRIC:max". */
+int refs_parse_best(struct best_ref *out, const struct run_state *run, const char *ref)
 {
-    snprintf(metric, CKPT_MAX_LABEL_BYTES + 8, "%s", *wanted ? wanted + 1 : "");
+    const char *wanted = ref + strlen("best");
+    char *metric = out->metric;
+    snprintf(metric, sizeof out->metric, "%s", *wanted ? wanted + 1 : "");
     char *mode = strrchr(metric, ':');
     if (mode && !policy_best_rule(run->policy, metric) &&
         (strcmp(mode, ":min") == 0 || strcmp(mode, ":max") == 0)) {
-        *out = (ckpt_rule){.kind = mode[2] == 'i' ? CKPT_KEEP_LOWEST : CKPT_KEEP_HIGHEST,
-                           .metric = metric};
+        out->rule = (ckpt_rule){.kind = mode[2] == 'i' ? CKPT_KEEP_LOWEST : CKPT_KEEP_HIGHEST,
+                                .metric = metric};
         *mode = '\0';
         return CKPT_OK;
     }
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, run, run->policy, *wanted ? metric : NULL));
-    *out = *rule;
+    out->rule = *rule;
     return CKPT_OK;
 }
 
-static int find_best(struct resolved_ref *out, const char *wanted)
+static int find_best(struct resolved_ref *out, const char *ref)
 {
     const struct run_state *run = out->run;
-    char metric[CKPT_MAX_LABEL_BYTES + 8];
-    ckpt_rule rule;
-    TRY(rule_for_ref(&rule, metric, run, wanted));
+    struct best_ref wanted;
+    TRY(refs_parse_best(&wanted, run, ref));
     struct ranking best = {0};
-    int rc = retention_rank(&best, run, &rule);
+    int rc = retention_rank(&best, run, &wanted.rule);
     if (rc == CKPT_OK && best.count > 0) {
         out->checkpoint = run_find(run, best.items[0].summary->id);
         out->score = best.items[0].score;
     } else if (rc == CKPT_OK) {
         struct buffer message = {0};
         buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
-                      rule.metric);
+                      wanted.rule.metric);
         rc = fail_about_metrics(&message, run);
     }
     VEC_FREE(&best);
@@ -286,7 +287,7 @@ int refs_resolve(struct resolved_ref *out, struct state *state, const char *addr
                                                 : "\"latest\", unless forced,"));
     int rc = refs_find_run(&out->run, state, name.text);
     if (rc == CKPT_OK && best)
-        return find_best(out, ref + strlen("best"));
+        return find_best(out, ref);
     if (rc == CKPT_OK && refs_is_latest(address))
         return find_latest(&out->checkpoint, out->run);
     /* A lost record may have moved the tag. */

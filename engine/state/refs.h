@@ -41,6 +41,18 @@ int refs_find_attachment(struct resolved_ref *resolved, const char *name);
 int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy policy,
                    const char *metric);
 
+/* What a ref that starts with "best" ranks a run by. The rule may point into `metric`. */
+struct best_ref {
+    ckpt_rule rule;
+    char metric[CKPT_MAX_LABEL_BYTES + 8];
+};
+
+int refs_parse_best(struct best_ref *out, const struct run_state *run, const char *ref);
+
+/* Appends " (metrics: ...)", with those of the runs and those that are `arriving`. */
+void refs_list_metrics(struct buffer *out, const struct run_state *const *runs, size_t count,
+                       struct metric_set arriving);
+
 /* CKPT_ENOTFOUND, saying "RUN@REF problem" and listing the run's steps and tags. */
 int refs_fail_unknown(const struct run_state *run, const char *ref, const char *problem);
 

@@ -396,21 +396,29 @@ static bool is_answer(int status)
 
 int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
 {
+    return ckpt_store_query_with(table, store, sql, NULL, 0);
+}
+
+int ckpt_store_query_with(ckpt_table **table, ckpt_store *store, const char *sql,
+                          const ckpt_value *values, size_t count)
+{
     REQUIRE(table);
     *table = NULL;
     TRY(store_check(store));
     REQUIRE(sql);
+    REQUIRE(values || count == 0);
+    struct catalog_statement statement = {sql, values, count};
     struct catalog_sync sync = sync_without_deadline(store);
     /* Damage that only the query meets has the file rebuilt for a second try. */
     for (int attempt = 0; attempt < 2 && complete_in_store(&sync, CATALOG_SYNC_ROWS); attempt++) {
-        int rc = catalog_query(sync.catalog, table, sql, sync.position.number);
+        int rc = catalog_query(sync.catalog, table, statement, sync.position.number);
         if (is_answer(rc))
             return rc;
     }
     struct catalog *spare = NULL;
     int rc = complete_in_private(&spare, &sync, CATALOG_SYNC_ROWS);
     if (rc == CKPT_OK)
-        rc = catalog_query(spare, table, sql, sync.position.number);
+        rc = catalog_query(spare, table, statement, sync.position.number);
     catalog_free(spare);
     return rc;
 }

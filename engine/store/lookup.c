@@ -1,10 +1,13 @@
 /* Listing a store's checkpoints, and resolving an address to one. */
 #include "engine/store/lookup.h"
 
+#include "base/table.h"
+#include "engine/state/run_patterns.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage_recheck.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 struct list_query {
     ckpt_store *store;
@@ -26,20 +29,27 @@ static int add_run(struct list_query *query, const struct run_state *run)
     return CKPT_OK;
 }
 
+static void warn_if_incomplete(ckpt_store *store, const struct state *state)
+{
+    if (state_require_undamaged(state, "a complete list") != CKPT_OK)
+        store_warn(store, "%s", ckpt_error_message());
+}
+
 static int look_at_runs(void *arg, struct state *state)
 {
     struct list_query *query = arg;
-    if (state_require_undamaged(state, "a complete list") != CKPT_OK)
-        store_warn(query->store, "%s", ckpt_error_message());
-    if (query->name) {
+    warn_if_incomplete(query->store, state);
+    if (query->name && !(query->flags & CKPT_LIST_PATTERN)) {
         struct run_state *run;
         TRY(refs_find_run(&run, state, query->name));
         return add_run(query, run);
     }
-    TRY(state_open_all(state));
-    VEC_EACH (slot, &state->runs)
-        TRY(add_run(query, &(*slot)->run));
-    return CKPT_OK;
+    struct matched_runs runs = {0};
+    int rc = runs_match(&runs, state, query->name);
+    VEC_EACH (run, &runs)
+        rc = rc == CKPT_OK ? add_run(query, *run) : rc;
+    VEC_FREE(&runs);
+    return rc;
 }
 
 void list_warn_of_fallback(ckpt_store *store, const char *address,
@@ -56,17 +66,37 @@ void list_warn_of_fallback(ckpt_store *store, const char *address,
                    address);
 }
 
-static int look_at_address(void *arg, struct state *state)
+static int add_address(struct list_query *query, struct state *state, const char *address)
 {
-    struct list_query *query = arg;
     bool removed_too = query->attachment || (query->flags & CKPT_LIST_REMOVED);
     struct resolved_ref resolved;
-    TRY(refs_resolve(&resolved, state, query->name,
+    TRY(runs_resolve(&resolved, state, address,
                      store_ref_flags(query->store, removed_too ? REF_REMOVED_TOO : 0)));
-    list_warn_of_fallback(query->store, query->name, &resolved);
+    list_warn_of_fallback(query->store, address, &resolved);
     if (query->attachment)
         TRY(refs_find_attachment(&resolved, query->attachment));
     return list_add(query->list, resolved.run, resolved.checkpoint);
+}
+
+static int look_at_address(void *arg, struct state *state)
+{
+    struct list_query *query = arg;
+    return add_address(query, state, query->name);
+}
+
+/* A run that lacks the ref is left out, unless they all do. */
+static int look_at_ref_of_each(void *arg, struct state *state)
+{
+    struct list_query *query = arg;
+    struct matched_runs runs = {0};
+    int rc = runs_match(&runs, state, refs_run_name(query->name).text);
+    for (size_t i = 0; i < runs.count && (rc == CKPT_OK || rc == CKPT_ENOTFOUND); i++) {
+        char *address = mem_format("%s%s", runs.items[i]->name, strchr(query->name, '@'));
+        rc = address ? add_address(query, state, address) : CKPT_ENOMEM;
+        mem_free(address);
+    }
+    VEC_FREE(&runs);
+    return rc == CKPT_ENOTFOUND && query->list->checkpoints.count > 0 ? CKPT_OK : rc;
 }
 
 int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
@@ -142,7 +172,8 @@ int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const 
                                .flags = flags,
                                .is_current = true};
     TRY(damage_recheck_for(store, address));
-    return make_list(out, &query, look_at_address, NULL);
+    return make_list(out, &query, flags & CKPT_LIST_PATTERN ? look_at_ref_of_each : look_at_address,
+                     NULL);
 }
 
 int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags)
@@ -155,10 +186,45 @@ int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned fla
 
 int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsigned flags)
 {
-    TRY(list_check_arguments(list, store, flags));
+    TRY(list_check_arguments(list, store, flags & ~(unsigned)CKPT_LIST_PATTERN));
+    if (flags & CKPT_LIST_PATTERN && run && strchr(run, '@'))
+        return list_resolve(list, store, run, NULL, flags);
     TRY(list_store(list, store, run, flags, NULL));
     catalog_sync_restore(store);
     return CKPT_OK;
+}
+
+struct name_query {
+    ckpt_store *store;
+    ckpt_table *table;
+    const char *pattern;
+};
+
+static int look_at_names(void *arg, struct state *state)
+{
+    const struct name_query *query = arg;
+    warn_if_incomplete(query->store, state);
+    struct matched_runs runs = {0};
+    int rc = runs_match(&runs, state, query->pattern);
+    VEC_EACH (run, &runs)
+        table_add_text(query->table, (*run)->name);
+    VEC_FREE(&runs);
+    return rc == CKPT_OK ? table_status(query->table) : rc;
+}
+
+int ckpt_store_runs(ckpt_table **table, ckpt_store *store, const char *pattern)
+{
+    REQUIRE(table);
+    *table = NULL;
+    TRY(store_check(store));
+    struct name_query query = {.store = store, .pattern = pattern};
+    TRY(table_new(&query.table, (const char *const[]){"run"}, 1));
+    int rc = log_look(&store->log, look_at_names, &query, NULL);
+    if (rc == CKPT_OK)
+        *table = query.table;
+    else
+        ckpt_table_free(query.table);
+    return rc;
 }
 
 int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address, unsigned flags)

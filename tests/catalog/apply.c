@@ -363,8 +363,8 @@ Test(catalog_apply, clearing_empties_every_table)
     expect_rows(db, "SELECT * FROM _tally", "0|0;");
     ckpt_table *names;
     expect_ok(catalog_query(db, &names,
-                            "SELECT name FROM sqlite_master WHERE type = 'table'"
-                            " AND name NOT IN ('_position', '_tally')",
+                            STATEMENT("SELECT name FROM sqlite_master WHERE type = 'table'"
+                                      " AND name NOT IN ('_position', '_tally')"),
                             0));
     cr_assert_gt(ckpt_table_rows(names), 0);
     for (size_t i = 0; i < ckpt_table_rows(names); i++)

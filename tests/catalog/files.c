@@ -60,7 +60,8 @@ Test(catalog_files, reading_creates_nothing)
 {
     ckpt_table *table;
     cr_assert_eq(copies_of(db, 1), 0);
-    expect_error(catalog_query(db, &table, "SELECT 1", 0), CKPT_ENOTFOUND, "not been built");
+    expect_error(catalog_query(db, &table, STATEMENT("SELECT 1"), 0), CKPT_ENOTFOUND,
+                 "not been built");
     reopen();
     cr_assert(!exists(path) && !exists(db->files.lock));
 }
@@ -339,7 +340,7 @@ static bool needs_a_new_handle(int status)
 {
     ckpt_table *table;
     bool inherited = advance(db) == CKPT_EFORKED && copies_of(db, 1) == 0 &&
-                     catalog_query(db, &table, "SELECT 1", 0) == CKPT_EFORKED;
+                     catalog_query(db, &table, STATEMENT("SELECT 1"), 0) == CKPT_EFORKED;
     catalog_free(db);
     return inherited && advance_through_new_handles(1) == status;
 }

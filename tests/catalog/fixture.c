@@ -118,7 +118,7 @@ const char *table_as_text(const ckpt_table *table)
 const char *rows_of(struct catalog *catalog, const char *sql)
 {
     ckpt_table *table;
-    expect_ok(catalog_query(catalog, &table, sql, 0));
+    expect_ok(catalog_query(catalog, &table, STATEMENT(sql), 0));
     const char *text = table_as_text(table);
     ckpt_table_free(table);
     return text;

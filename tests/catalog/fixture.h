@@ -35,6 +35,8 @@ int count_in_file(const char *path);
 const char *table_as_text(const ckpt_table *table);
 const char *rows_of(struct catalog *catalog, const char *sql);
 
+#define STATEMENT(text) ((struct catalog_statement){.sql = (text)})
+
 #define expect_rows(db, sql, wanted)                                 \
     do {                                                             \
         const char *got = rows_of(db, sql);                          \

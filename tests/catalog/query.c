@@ -21,8 +21,8 @@ TestSuite(catalog_query, .init = set_up, .fini = tear_down);
 static void expect_refusal(struct catalog *from, const char *sql, int status, const char *words)
 {
     ckpt_table *table;
-    scratch_check_status(catalog_query(from, &table, sql, 0), status, words, sql, __FILE__,
-                         __LINE__);
+    scratch_check_status(catalog_query(from, &table, STATEMENT(sql), 0), status, words, sql,
+                         __FILE__, __LINE__);
     cr_assert_null(table);
 }
 
@@ -35,7 +35,8 @@ Test(catalog_query, values_keep_their_types_and_bytes_become_hex)
 Test(catalog_query, an_empty_result_still_names_its_columns)
 {
     ckpt_table *table;
-    expect_ok(catalog_query(db, &table, "SELECT run, step AS at FROM checkpoints WHERE 0", 0));
+    expect_ok(
+        catalog_query(db, &table, STATEMENT("SELECT run, step AS at FROM checkpoints WHERE 0"), 0));
     cr_assert_eq(ckpt_table_rows(table), 0);
     cr_assert_str_eq(ckpt_table_column_name(table, 1), "at");
     ckpt_table_free(table);

@@ -70,7 +70,7 @@ static const char question[] =
 static bool is_refused_or_right(void)
 {
     ckpt_table *table;
-    int rc = catalog_query(db, &table, question, 0);
+    int rc = catalog_query(db, &table, STATEMENT(question), 0);
     if (rc == CKPT_OK)
         cr_assert_str_eq(table_as_text(table), "1|2|02|2;2|2|02|2;");
     else
@@ -107,9 +107,9 @@ Test(catalog_rot, an_old_file_is_refused_with_or_without_its_checksums)
     commit_step(db, 2);
     ckpt_table *table;
     write_silently(&old);
-    expect_error(catalog_query(db, &table, question, 2), CKPT_ECORRUPT, path);
+    expect_error(catalog_query(db, &table, STATEMENT(question), 2), CKPT_ECORRUPT, path);
     scratch_write(db->files.lock, old_sums.bytes, old_sums.size);
-    expect_error(catalog_query(db, &table, question, 2), CKPT_ECONFLICT, "put back");
+    expect_error(catalog_query(db, &table, STATEMENT(question), 2), CKPT_ECONFLICT, "put back");
     cr_assert_eq(position_of(db), 1);
 }
 
@@ -120,7 +120,7 @@ Test(catalog_rot, wrong_checksums_are_damage)
     sums.bytes[sums.size - 1] ^= 1;
     scratch_write(db->files.lock, sums.bytes, sums.size);
     ckpt_table *table;
-    expect_error(catalog_query(db, &table, "SELECT 1", 0), CKPT_ECORRUPT, "checksums");
+    expect_error(catalog_query(db, &table, STATEMENT("SELECT 1"), 0), CKPT_ECORRUPT, "checksums");
     cr_assert_eq(position_of(db), 0);
 }
 
@@ -128,7 +128,8 @@ Test(catalog_rot, a_file_that_failed_a_query_is_replaced_and_only_once)
 {
     rot_table("_checkpoints");
     ckpt_table *table;
-    expect_error(catalog_query(db, &table, "SELECT * FROM checkpoints", 0), CKPT_ECORRUPT, path);
+    expect_error(catalog_query(db, &table, STATEMENT("SELECT * FROM checkpoints"), 0),
+                 CKPT_ECORRUPT, path);
     commit_step(db, 1);
     cr_assert_eq(position_of(db), 1);
     expect_rows(db, "SELECT step FROM checkpoints", "1;");

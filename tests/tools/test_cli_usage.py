@@ -97,6 +97,8 @@ def test_version(cli):
         ("sql s", "QUERY"),
         ("sql s 'select 1' --json --csv", "--csv"),
         ("report s", "-o FILE"),
+        ("completion csh", "bash|zsh|fish"),
+        ("man ls", "no operand"),
     ],
 )
 def test_wrong_usage_names_the_fault_and_touches_nothing(cli, tmp_path, line, named):

@@ -139,6 +139,11 @@ def test_exactly_the_public_functions_are_exported(libdir, library, table):
     assert set(re.findall(r"^\w+ \w (\S+)$", listing, re.MULTILINE)) == declared
 
 
+def test_the_man_page_is_installed(prefix):
+    page = prefix / "share/man/man1/chunkpoint.1"
+    assert page.read_text() == run(prefix / "bin/chunkpoint", "man")
+
+
 def test_the_installed_command_runs(prefix, libdir):
     [version] = pkg_config(libdir, "--modversion")
     assert version in run(prefix / "bin/chunkpoint", "--version")

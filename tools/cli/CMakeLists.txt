@@ -14,3 +14,11 @@ target_link_libraries(chunkpoint_cli PRIVATE chunkpoint::static PkgConfig::CLI_J
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/tools/python ${PROJECT_BINARY_DIR}/python-package SYMBOLIC)
 
 install(TARGETS chunkpoint_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
+
+# The command writes its own man page.
+if(NOT CMAKE_CROSSCOMPILING)
+  set(man_page ${CMAKE_CURRENT_BINARY_DIR}/chunkpoint.1)
+  install(CODE "execute_process(COMMAND [[$<TARGET_FILE:chunkpoint_cli>]] man
+                                OUTPUT_FILE [[${man_page}]])")
+  install(FILES ${man_page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+endif()

@@ -40,6 +40,7 @@ extern const struct command ls_command, show_command, diff_command, du_command, 
 extern const struct command metric_command, tag_command, rm_command, policy_command, prune_command;
 extern const struct command gc_command, verify_command, repair_command, sync_command, drain_command,
     report_command;
+extern const struct command completion_command, man_command;
 
 /* `flags` and what the command line says about stores; and an existing store opened with those. */
 int store_options(ckpt_store_options *options, const struct invocation *invocation, uint32_t flags);

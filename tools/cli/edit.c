@@ -99,6 +99,8 @@ static int run_rm(struct invocation *invocation)
         ckpt_store_resolve(&invocation->list, invocation->store, address, 0) == CKPT_ENOTFOUND)
         return remove_unlisted(invocation, address);
     NEED(pin_checkpoint(invocation, address, attachment ? CKPT_LIST_REMOVED : 0));
+    if (strncmp(invocation->address, address, (size_t)(at - address) + 1) != 0)
+        return misused("rm takes no pattern: '%s' is %s", address, invocation->address);
     if (attachment) {
         NEED(check(ckpt_store_detach(invocation->store, invocation->address, attachment)));
         return report_change(invocation, "Removed the attachment %s of", attachment);

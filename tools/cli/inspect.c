@@ -103,10 +103,8 @@ static int run_ls(struct invocation *invocation)
     unsigned flags = (flag_given(invocation->line, OPT_ALL) ? CKPT_LIST_REMOVED : 0) |
                      (invocation->json ? CKPT_LIST_METADATA : 0);
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
-    if (run && strchr(run, '@'))
-        NEED(pin_checkpoint(invocation, run, flags));
-    else
-        NEED(check(ckpt_store_list(&invocation->list, invocation->store, run, flags)));
+    NEED(check(
+        ckpt_store_list(&invocation->list, invocation->store, run, flags | CKPT_LIST_PATTERN)));
     if (invocation->json)
         emit_list(invocation->list);
     else if (ckpt_list_count(invocation->list) == 0)
@@ -124,7 +122,8 @@ const struct command ls_command = {
     .options = TAKES(ALL) | TAKES(FORCE),
     .summary = "List checkpoints",
     .details = "Each run's oldest comes first. NEW is what its save added to the store. Removed\n"
-               "checkpoints are left out by default.",
+               "checkpoints are left out by default. RUN may be a pattern, such as 'sweep/*', and\n"
+               "'sweep/*@best' lists the best of each run.",
     .example = "ckpts sft --all",
     .run = run_ls,
 };

@@ -1,5 +1,7 @@
 /* The chunkpoint command: picks a command from the table, runs it, and reports how it ended. */
-#include "tools/cli/command.h"
+#include "tools/cli/completion.h"
+#include "tools/cli/help.h"
+#include "tools/cli/suggest.h"
 #include "tools/cli/text.h"
 
 #include <errno.h>
@@ -8,43 +10,6 @@
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
-
-static const struct command *const commands[] = {
-    &import_command, &export_command, &ls_command,  &show_command,   &diff_command,
-    &du_command,     &metric_command, &tag_command, &attach_command, &policy_command,
-    &prune_command,  &rm_command,     &gc_command,  &verify_command, &repair_command,
-    &sync_command,   &drain_command,  &sql_command, &report_command, NULL,
-};
-
-static const struct command *command_named(const char *name)
-{
-    for (const struct command *const *command = commands; name && *command; command++)
-        if (strcmp((*command)->name, name) == 0)
-            return *command;
-    return NULL;
-}
-
-static void print_overview(void)
-{
-    puts("Chunkpoint stores training checkpoints.\n\n"
-         "Usage: chunkpoint COMMAND OPERAND... [FLAG...]\n\nCommands:");
-    for (const struct command *const *command = commands; *command; command++)
-        printf("  %-9s%s\n", (*command)->name, (*command)->summary);
-    puts("\nA STORE is a path or a URL. A checkpoint is RUN@REF, where REF is a step, latest, "
-         "best,\nbest:METRIC, a tag or an id. RUN alone means RUN@latest.\n\nFlags:");
-    options_print_help(COMMON_OPTIONS | TAKES(VERSION));
-    puts("\nExample:\n  chunkpoint import model.safetensors ckpts sft@100\n"
-         "  chunkpoint ls ckpts\n\n"
-         "'chunkpoint COMMAND --help' says more. Exit status: 0 done, 1 failed, 2 wrong usage.");
-}
-
-static void print_help(const struct command *command)
-{
-    printf("%s.\n\nUsage: chunkpoint %s %s [FLAG...]\n\n%s\n\nFlags:\n", command->summary,
-           command->name, command->operands, command->details);
-    options_print_help(command->options | COMMON_OPTIONS);
-    printf("\nExample:\n  chunkpoint %s %s\n", command->name, command->example);
-}
 
 static void print_version(bool as_json)
 {
@@ -68,13 +33,21 @@ static int run_command(struct invocation *invocation, const struct command *comm
         return misused("%s needs %s", command->name, command->operands);
     if (invocation->operand_count > command->most)
         return misused("unexpected '%s': %s takes %s", invocation->operands[command->most],
-                       command->name, command->operands);
+                       command->name, command->most ? command->operands : "no operand");
     /* An unset shell variable must not come to mean the current folder, or every run. */
     for (size_t i = 0; i < invocation->operand_count; i++)
         if (!invocation->operands[i][0])
             return misused("operand %zu is empty: %s takes %s", i + 1, command->name,
                            command->operands);
     return command->run(invocation);
+}
+
+static int refuse_command(const char *word)
+{
+    struct suggestion suggestion = {.word = word, .size = strlen(word)};
+    for (const struct command *const *command = commands; *command; command++)
+        suggestion_offer(&suggestion, (*command)->name);
+    return suggestion_refuse(&suggestion, "command");
 }
 
 static int dispatch(struct invocation *invocation)
@@ -86,13 +59,11 @@ static int dispatch(struct invocation *invocation)
     const char *name = line->words[help_word];
     const struct command *command = command_named(name);
     if (name && !command)
-        return misused("unknown command '%s'", name);
+        return refuse_command(name);
     if (flag_given(line, OPT_VERSION))
         print_version(invocation->json);
-    else if (help && command)
-        print_help(command);
     else if (help)
-        print_overview();
+        help_print(command);
     else
         return command ? run_command(invocation, command) : misused("no command given");
     return DONE;
@@ -133,6 +104,10 @@ static void print_failure(int status, const struct command *command)
 int main(int argc, char **argv)
 {
     prepare_process();
+    if (argc > 2 && strcmp(argv[1], COMPLETION_FLAG) == 0) {
+        completion_print(argv + 2, (size_t)argc - 2);
+        return flush_output();
+    }
     struct command_line line;
     struct invocation invocation = {.line = &line};
     int status = command_line_read(&line, argc, argv);

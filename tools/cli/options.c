@@ -4,39 +4,27 @@
 
 #include "tools/cli/failure.h"
 #include "tools/cli/parse.h"
+#include "tools/cli/suggest.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    REPEATS = 1 << 0,
-    POSITIVE = 1 << 1 /* the library would read 0 as "the default" */
-};
-
-struct option {
-    const char *name;
-    const char *value; /* what help calls it; NULL for a switch */
-    const char *help;
-    int (*parse)(int64_t *number, const char *what, const char *text);
-    unsigned traits;
-    const char *letter;
-};
-
 #define OPTION(id, ...) [OPT_##id] = {.name = __VA_ARGS__}
 
-static const struct option options[OPTION_COUNT] = {
-    OPTION(METRIC, "--metric", "K=V", "record a metric", .traits = REPEATS),
-    OPTION(TAG, "--tag", "NAME", "tag the checkpoint", .traits = REPEATS),
+const struct option option_table[OPTION_COUNT] = {
+    OPTION(METRIC, "--metric", "K=V", "record a metric", .traits = OPTION_REPEATS),
+    OPTION(TAG, "--tag", "NAME", "tag the checkpoint", .traits = OPTION_REPEATS),
     OPTION(META, "--meta", "JSON", "store this JSON as its metadata"),
     OPTION(RAW, "--raw", NULL, "keep every file byte for byte, unparsed"),
     OPTION(ALLOW_PICKLE, "--allow-pickle", NULL, "let a PyTorch file that you trust run its code"),
-    OPTION(FORMAT, "--format", "NAME", "transformers, peft, safetensors, pt or dcp"),
-    OPTION(ONLY, "--only", "PREFIX", "only tensors whose names start so", .traits = REPEATS),
+    OPTION(FORMAT, "--format", "NAME", "transformers, peft, safetensors, pt or dcp",
+           .choices = "transformers|peft|safetensors|pt|dcp"),
+    OPTION(ONLY, "--only", "PREFIX", "only tensors whose names start so", .traits = OPTION_REPEATS),
     OPTION(STRIP, "--strip", "PREFIX", "take this off the names that have it"),
-    OPTION(DTYPE, "--dtype", "TYPE", "cast floating-point tensors to f16, bf16, f32 or f64"),
+    OPTION(DTYPE, "--dtype", "TYPE", "cast floating-point tensors to f16, bf16, f32 or f64",
+           .choices = "f16|bf16|f32|f64"),
     OPTION(MAX_SHARD_SIZE, "--max-shard-size", "SIZE", "split a folder's tensors into shards",
-           parse_size, POSITIVE),
+           parse_size, OPTION_POSITIVE),
     OPTION(WITH_BASE, "--with-base", NULL, "add the frozen tensors that were left to its base"),
     OPTION(OVERWRITE, "--overwrite", NULL, "replace what is there already"),
     OPTION(ATTACHMENT, "--attachment", "NAME", "act on this attachment of the checkpoint"),
@@ -56,26 +44,27 @@ static const struct option options[OPTION_COUNT] = {
            "leave the mirror's copy, which a job may resume from"),
     OPTION(KEEP_LAST, "--keep-last", "N", "keep the last N", parse_count),
     OPTION(KEEP_BEST, "--keep-best", "RULE", "keep the best K: METRIC:min|max:K[:FROM_STEP]",
-           .traits = REPEATS),
+           .traits = OPTION_REPEATS),
     OPTION(KEEP_EVERY, "--keep-every", "STEPS", "keep steps that are multiples of this",
            parse_count),
     OPTION(KEEP_YOUNGER, "--keep-younger", "TIME", "keep those saved within this time",
            parse_duration),
-    OPTION(HOLD, "--hold", "METRIC", "keep each until this metric arrives", .traits = REPEATS),
+    OPTION(HOLD, "--hold", "METRIC", "keep each until this metric arrives",
+           .traits = OPTION_REPEATS),
     OPTION(HOLD_FROM, "--hold-from", "STEP", "hold none before this step", parse_count),
     OPTION(CLEAR, "--clear", NULL, "drop all rules, which keeps everything"),
     OPTION(DRY_RUN, "--dry-run", NULL, "remove nothing; show which rule keeps each checkpoint"),
     OPTION(SILENT_FOR, "--silent-for", "TIME", "give up on saves that have been silent this long",
-           parse_duration, POSITIVE),
+           parse_duration, OPTION_POSITIVE),
     OPTION(FROM, "--from", "STORE", "also take good chunks from this store"),
     OPTION(CATALOG, "--catalog", NULL, "bring the SQLite file up to date and print its path"),
     OPTION(CSV, "--csv", NULL, "print CSV"),
     OPTION(OUTPUT, "--output", "FILE", "the page to write", .letter = "-o"),
     OPTION(JSON, "--json", NULL, "print JSON"),
     OPTION(THREADS, "--threads", "N", "for hashing and coding (default: the cores, up to 8)",
-           parse_count, POSITIVE),
+           parse_count, OPTION_POSITIVE),
     OPTION(TIMEOUT, "--timeout", "TIME", "the limit for one storage call (default: 10m)",
-           parse_duration, POSITIVE),
+           parse_duration, OPTION_POSITIVE),
     OPTION(FORCE, "--force", NULL, "resolve latest, best and tags although the log is damaged"),
     OPTION(HELP, "--help", NULL, "print help", .letter = "-h"),
     OPTION(VERSION, "--version", NULL, "print the version"),
@@ -94,27 +83,34 @@ static bool spelled(const char *name, const char *word, size_t size)
     return name && strlen(name) == size && memcmp(name, word, size) == 0;
 }
 
-/* OPTION_COUNT if `word`, up to any '=', names none. */
-static enum option_id option_named(const char *word)
+enum option_id option_named(const char *word)
 {
     size_t size = strcspn(word, "=");
     enum option_id id = 0;
-    while (id < OPTION_COUNT && !spelled(options[id].name, word, size) &&
-           !spelled(options[id].letter, word, size))
+    while (id < OPTION_COUNT && !spelled(option_table[id].name, word, size) &&
+           !spelled(option_table[id].letter, word, size))
         id++;
     return id;
 }
 
 static int take_value(struct flag *flag, char *text)
 {
-    const struct option *spec = &options[flag->id];
+    const struct option *spec = &option_table[flag->id];
     flag->text = text;
     if (!spec->parse)
         return DONE;
     NEED(spec->parse(&flag->number, spec->name, text));
-    if (flag->number == 0 && spec->traits & POSITIVE)
+    if (flag->number == 0 && spec->traits & OPTION_POSITIVE)
         return misused("%s: '%s' must be more than 0", spec->name, text);
     return DONE;
+}
+
+static int refuse_flag(const char *word)
+{
+    struct suggestion suggestion = {.word = word, .size = strcspn(word, "=")};
+    for (enum option_id id = 0; id < OPTION_COUNT; id++)
+        suggestion_offer(&suggestion, option_table[id].name);
+    return suggestion_refuse(&suggestion, "flag");
 }
 
 /* Reads the flag at argv[*at], and moves past its value if that is the next word. */
@@ -123,9 +119,9 @@ static int read_flag(struct command_line *line, char **argv, int *at)
     char *word = argv[*at];
     enum option_id id = option_named(word);
     if (id == OPTION_COUNT)
-        return misused("unknown flag '%s'", word);
-    const struct option *spec = &options[id];
-    if (spec->value && !(spec->traits & REPEATS) && flag_find(line, id))
+        return refuse_flag(word);
+    const struct option *spec = &option_table[id];
+    if (spec->value && !(spec->traits & OPTION_REPEATS) && flag_find(line, id))
         return misused("%s is given twice", spec->name);
 
     struct flag *flag = &line->flags[line->flag_count++];
@@ -177,7 +173,8 @@ int flags_check(const struct command_line *line, const char *command_name, optio
 {
     for (size_t i = 0; i < line->flag_count; i++)
         if (!(allowed >> line->flags[i].id & 1))
-            return misused("%s does not take %s", command_name, options[line->flags[i].id].name);
+            return misused("%s does not take %s", command_name,
+                           option_table[line->flags[i].id].name);
     return DONE;
 }
 
@@ -206,17 +203,4 @@ char **flag_values(const struct command_line *line, enum option_id id, size_t *c
         if (line->flags[i].id == id)
             values[(*count)++] = line->flags[i].text;
     return values;
-}
-
-void options_print_help(option_set set)
-{
-    for (enum option_id id = 0; id < OPTION_COUNT; id++) {
-        const struct option *spec = &options[id];
-        if (!(set >> id & 1))
-            continue;
-        char usage[48];
-        snprintf(usage, sizeof usage, "%s%s%s %s", spec->letter ? spec->letter : "",
-                 spec->letter ? ", " : "", spec->name, spec->value ? spec->value : "");
-        printf("  %-23s%s%s\n", usage, spec->help, spec->traits & REPEATS ? " (repeatable)" : "");
-    }
 }

@@ -61,6 +61,26 @@ typedef uint64_t option_set;
 #define TAKES(name) ((option_set)1 << OPT_##name)
 #define COMMON_OPTIONS (TAKES(JSON) | TAKES(THREADS) | TAKES(TIMEOUT) | TAKES(HELP))
 
+enum {
+    OPTION_REPEATS = 1 << 0,
+    OPTION_POSITIVE = 1 << 1 /* the library would read 0 as "the default" */
+};
+
+struct option {
+    const char *name;
+    const char *value; /* what help calls it; NULL for a switch */
+    const char *help;
+    int (*parse)(int64_t *number, const char *what, const char *text);
+    unsigned traits;
+    const char *letter;
+    const char *choices; /* for completion, with a '|' between each two */
+};
+
+extern const struct option option_table[OPTION_COUNT];
+
+/* OPTION_COUNT if `word`, up to any '=', names none. */
+enum option_id option_named(const char *word);
+
 struct flag {
     enum option_id id;
     char *text;     /* NULL for a switch */
@@ -88,7 +108,5 @@ int64_t flag_number(const struct command_line *line, enum option_id id);
 
 /* Every value of a repeatable flag, in an array that the caller frees. */
 char **flag_values(const struct command_line *line, enum option_id id, size_t *count);
-
-void options_print_help(option_set set);
 
 #endif

@@ -2,16 +2,13 @@
 #include "tools/cli/progress.h"
 
 #include "tools/cli/failure.h"
-#include "tools/cli/text.h"
 
+#include <chunkpoint/bindings.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
-
-enum {
-    BAR_WIDTH = 20
-};
 
 static atomic_int interrupted;
 
@@ -42,26 +39,6 @@ void catch_interrupts(void)
     }
 }
 
-static void describe(char *line, size_t size, const ckpt_progress *progress, const char *doing)
-{
-    if (interrupted) {
-        snprintf(line, size, "Stopping and cleaning up; interrupt again to quit now");
-        return;
-    }
-    if (progress->total_bytes == 0) {
-        snprintf(line, size, "%s...", doing);
-        return;
-    }
-    double done = (double)progress->done_bytes;
-    double share =
-        progress->done_bytes < progress->total_bytes ? done / (double)progress->total_bytes : 1;
-    double per_second = done * 1e6 / (double)(progress->elapsed_us + 1);
-    snprintf(line, size, "%s [%-*.*s] %3d%%  %s of %s  %s/s", doing, BAR_WIDTH,
-             (int)(share * BAR_WIDTH), "####################", (int)(share * 100),
-             show_size(progress->done_bytes).text, show_size(progress->total_bytes).text,
-             show_size((uint64_t)per_second).text);
-}
-
 /* Covers the `drawn` columns of the line before, and returns those of this one. */
 static int draw(const char *line, int drawn)
 {
@@ -78,8 +55,9 @@ void progress_draw(int *drawn, const ckpt_progress *progress, const char *doing)
 {
     if (!isatty(STDERR_FILENO))
         return;
-    char line[256];
-    describe(line, sizeof line, progress, doing);
+    char line[256] = "Stopping and cleaning up; interrupt again to quit now";
+    if (!interrupted)
+        ckpt_progress_show(line, sizeof line, progress, doing);
     *drawn = draw(line, *drawn);
 }
 

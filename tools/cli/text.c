@@ -3,6 +3,7 @@
 
 #include "tools/cli/failure.h"
 
+#include <chunkpoint/bindings.h>
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
@@ -43,14 +44,7 @@ struct short_text show_rounded(double value)
 
 struct short_text show_size(uint64_t bytes)
 {
-    if (bytes < 1000)
-        return show("%" PRIu64 " B", bytes);
-    const char *prefix = "kMGTPE";
-    double value = (double)bytes / 1000;
-    for (; value >= 999.5; prefix++)
-        value /= 1000;
-    int decimals = (value < 99.95) + (value < 9.995);
-    return show("%.*f %cB", decimals, value, *prefix);
+    return show("%s", ckpt_size_show(bytes).text);
 }
 
 struct short_text show_time_as(int64_t ms, const char *strftime_format)

@@ -20,6 +20,19 @@ CKPT_API int ckpt_duration_parse(int64_t *ms, const char *text);
 /* "bf16", or another usual name of a dtype that an export can cast to. */
 CKPT_API int ckpt_cast_parse(ckpt_dtype *dtype, const char *text);
 
+/* ---- What users see ---- */
+
+typedef struct ckpt_size_text {
+    char text[24];
+} ckpt_size_text;
+
+/* In powers of 1000: "548 MB". */
+CKPT_API ckpt_size_text ckpt_size_show(uint64_t bytes);
+
+/* One line with a bar, the speed and the time left. `doing` starts it, as "Syncing" would. */
+CKPT_API void ckpt_progress_show(char *line, size_t size, const ckpt_progress *progress,
+                                 const char *doing);
+
 /* ---- `only` and `strip` ---- */
 
 typedef enum ckpt_match {

@@ -276,13 +276,21 @@ typedef struct ckpt_info {
 enum {
     CKPT_LIST_REMOVED = 1 << 0, /* include removed checkpoints */
     CKPT_LIST_METADATA =
-        1 << 1 /* fill in `metadata`, at one read for each checkpoint that has any */
+        1 << 1, /* fill in `metadata`, at one read for each checkpoint that has any */
+    /* For ckpt_store_list: `run` may be a pattern, and end in "@REF" for that one of each run. */
+    CKPT_LIST_PATTERN = 1 << 2
 };
+
+/* The runs that a pattern matches, or with NULL all, by name. A pattern is a shell's, in which '*'
+ * also matches '/', and a run's own name matches that run alone. No match gives CKPT_ENOTFOUND.
+ * Columns: run. */
+CKPT_API int ckpt_store_runs(ckpt_table **table, ckpt_store *store, const char *pattern);
 
 /* Lists a run, or with NULL every run by name, oldest checkpoint first. */
 CKPT_API int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsigned flags);
 
-/* A list of the one checkpoint at `address`, without reading its manifest. */
+/* A list of the one checkpoint at `address`, without reading its manifest. Here and in
+ * ckpt_checkpoint_open, a pattern before "@best" means the best checkpoint of all those runs. */
 CKPT_API int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address,
                                 unsigned flags);
 
@@ -974,6 +982,10 @@ CKPT_API int ckpt_store_history(ckpt_table **table, ckpt_store *store);
 /* Runs one read-only SQL statement on the catalog, after bringing it up to date. Its views are the
  * interface; tables whose names start with '_' may change in any release. */
 CKPT_API int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql);
+
+/* The same, with a value for each of the statement's parameters. */
+CKPT_API int ckpt_store_query_with(ckpt_table **table, ckpt_store *store, const char *sql,
+                                   const ckpt_value *values, size_t count);
 
 /* Brings the catalog up to date and gives its file, for other SQLite clients. The store owns the
  * text. */

@@ -221,6 +221,12 @@ def adapters():
     assert steps_of("ckpts", "data") == list(range(1, 11))
 
 
+def store():
+    yield (names := {})
+    assert names["best"].run == "sweep/lr2" and Path("winner.safetensors").exists()
+    assert steps_of("ckpts", "sweep/lr1") == []
+
+
 def command_line():
     weights_at("gpt2/model.safetensors")
     yield {}

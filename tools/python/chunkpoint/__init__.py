@@ -6,7 +6,7 @@ Each package imports only those below it:
                                  adapters, which import only the names that are listed here
   dcp, lightning, transformers   the plug-ins; _command serves the command line
   _adapters                      what the plug-ins are made of
-  _run                           the Run that users hold: start reading at Run.save and Run.resume
+  _run                           the Run and the Store that users hold: start at Run.save
   _formats                       PyTorch's own files
   _save, _load                   from a state to pieces, and from a checkpoint to a state
   _models                        modules, optimizers, transformers and PEFT
@@ -45,6 +45,7 @@ from ._run._open import open
 from ._run._resume import Resumed
 from ._run._run import Run
 from ._run._save import MirrorLag, Save, Saved
+from ._run._store import Store
 from ._state._markers import RNG, Files, FlatShard, PerRank, Trainable, Weights
 from ._state._registry import register
 from ._state._shards import Shard
@@ -79,6 +80,7 @@ __all__ = [
     "Saved",
     "Shard",
     "StorageError",
+    "Store",
     "TimedOutError",
     "Trainable",
     "Weights",

@@ -8,9 +8,11 @@ from typing import Any
 
 
 class Error(Exception):
-    """Any failure of Chunkpoint. `status` is the engine's ckpt_status."""
+    """Any failure of Chunkpoint. `status` is the engine's ckpt_status. `report` has the rows that
+    one of a Store's long calls had found by then."""
 
     status = 1
+    report: Sequence[dict[str, Any]] = ()
 
 
 class InvalidError(Error, ValueError):

@@ -15,8 +15,9 @@ import numpy as np
 from .._errors import CorruptError
 from . import _library as c
 from ._geometry import Geometry
-from ._library import check, create, lib
+from ._library import create, lib
 from ._pieces import PACKED, Batch, layout_of
+from ._progress import ProgressLine
 from ._tensors import item_size
 
 # Python runs signal handlers only between calls, so a long wait is many short ones.
@@ -109,16 +110,26 @@ def is_pending(op: ctypes.c_void_p) -> bool:
     return bool(lib.ckpt_op_wait(op, POLL_MS) == c.EPENDING)
 
 
-def finish(op: ctypes.c_void_p, report: bool = False) -> list[dict[str, Any]]:
-    """Waits for an operation, closes it, and if asked returns its report. Ctrl-C cancels it."""
+def finish(
+    op: ctypes.c_void_p, report: bool = False, doing: str | None = None
+) -> list[dict[str, Any]]:
+    """Waits for an operation, closes it, and if asked returns its report. Ctrl-C cancels it. With
+    `doing`, a terminal shows its progress."""
+    line = ProgressLine(doing)
     try:
         while is_pending(op):
-            pass
-        check(lib.ckpt_op_wait(op, 0))
-        return read_table(lib.ckpt_op_report(op)) if report else []
+            line.draw(op)
+        status = lib.ckpt_op_wait(op, 0)
+        failure = c.failure(status) if status else None
+        rows = read_table(lib.ckpt_op_report(op)) if report else []
+        if failure:
+            failure.report = rows
+            raise failure
+        return rows
     finally:
         lib.ckpt_op_cancel(op)
         lib.ckpt_op_close(op)
+        line.erase()
 
 
 class Entry(NamedTuple):

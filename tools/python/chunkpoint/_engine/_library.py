@@ -24,8 +24,13 @@ TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
 PIECE_DEVICE, PIECE_DEFERRED = 16, 32
 STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION, STORE_DELTAS = 1, 2, 4, 16
+STORE_FORCE = 8
 WATCH_NEWEST = 1
-LIST_REMOVED, LIST_METADATA = 1, 2
+LIST_REMOVED, LIST_METADATA, LIST_PATTERN = 1, 2, 4
+REMOVE_TAGGED, REMOVE_EVERYWHERE, REMOVE_LOCAL_ONLY = 1, 2, 4
+PRUNE_DRY_RUN = 1
+SYNC_PRUNE = 1
+VALUE_NULL, VALUE_INTEGER, VALUE_REAL, VALUE_TEXT = 0, 1, 2, 3
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
 MATCH_NONE, MATCH_INSIDE, MATCH_WHOLE = 0, 1, 2
 RUN_IMPORT = 1
@@ -307,6 +312,14 @@ class ExportOptions(Sized):
     )
 
 
+class GcOptions(Sized):
+    _fields_ = (("struct_size", u32), ("silent_ms", i64))
+
+
+class SyncOptions(Sized):
+    _fields_ = (("struct_size", u32), ("flags", u32), ("as", c_char_p))
+
+
 class Value(ctypes.Structure):
     _fields_ = (("type", c_uint), ("integer", i64), ("real", c_double), ("text", c_char_p))
 
@@ -335,6 +348,24 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_store_next_warning": (c_uint, _P, _P, c_size_t),
     "ckpt_op_report": (_P, _P),
     "ckpt_store_resolve": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_store_runs": (c_int, _P, _P, _TEXT),
+    "ckpt_store_list": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_store_query_with": (c_int, _P, _P, _TEXT, _P, c_size_t),
+    "ckpt_store_usage": (c_int, _P, _P),
+    "ckpt_store_set_metrics": (c_int, _P, _TEXT, _P, c_size_t),
+    "ckpt_store_tag": (c_int, _P, _TEXT, _TEXT),
+    "ckpt_store_untag": (c_int, _P, _TEXT, _TEXT),
+    "ckpt_store_attach": (c_int, _P, _P, _TEXT, _TEXT, _TEXT),
+    "ckpt_store_detach": (c_int, _P, _TEXT, _TEXT),
+    "ckpt_store_remove": (c_int, _P, _TEXT, c_uint),
+    "ckpt_store_policy": (c_int, _P, _P, _TEXT),
+    "ckpt_store_set_policy": (c_int, _P, _TEXT, _P, c_size_t),
+    "ckpt_store_prune": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_store_gc": (c_int, _P, _P, _P),
+    "ckpt_store_verify": (c_int, _P, _P, _TEXT),
+    "ckpt_store_repair": (c_int, _P, _P, _P),
+    "ckpt_store_sync_with": (c_int, _P, _P, _P, _P, c_size_t, _P),
+    "ckpt_store_drain": (c_int, _P, _P, _TEXT),
     "ckpt_store_import": (c_int, _P, _P, _TEXT, _TEXT, i64, _P),
     "ckpt_store_import_run": (c_int, _P, _P, _TEXT, _TEXT, _P),
     "ckpt_list_count": (c_size_t, _P),
@@ -364,6 +395,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_save_add": (c_int, _P, _P, c_size_t),
     "ckpt_save_submit": (c_int, _P, _P),
     "ckpt_checkpoint_open": (c_int, _P, _P, _TEXT),
+    "ckpt_checkpoint_open_attachment": (c_int, _P, _P, _TEXT, _TEXT),
     "ckpt_checkpoint_close": (None, _P),
     "ckpt_checkpoint_info": (POINTER(Info), _P),
     "ckpt_checkpoint_read_bytes": (u64, _P),
@@ -393,6 +425,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_weights_digest": (c_int, _P, _TEXT),
     "ckpt_weights_fetch": (c_int, _P, _P, c_size_t),
     "ckpt_weights_load": (c_int, _P, _P, _P, c_size_t),
+    "ckpt_progress_show": (None, _P, c_size_t, _P, _TEXT),
     "ckpt_size_parse": (c_int, _P, _TEXT),
     "ckpt_cast_parse": (c_int, _P, _TEXT),
     "ckpt_name_match": (c_uint, _TEXT, _P, c_size_t),

@@ -79,7 +79,7 @@ def export(
         check(lib.ckpt_export_choose(ctypes.byref(chosen), *request))
         format = _FORMATS[chosen.value]
         if format is None or format not in _torch_write.WRITERS:
-            finish(create(lib.ckpt_checkpoint_export, *request))
+            finish(create(lib.ckpt_checkpoint_export, *request), doing="Exporting")
             return
         if options.max_shard_bytes:
             raise InvalidError(f"the format {format} has no shards: leave out the shard size")
