@@ -1,7 +1,7 @@
 /* Reading a run's retention policy from the log, and appending a record that changes it. */
 #include "engine/admin/stored_policy.h"
 
-#include "engine/state/refs.h"
+#include "engine/state/run_patterns.h"
 #include "engine/store/change.h"
 
 struct policy_query {
@@ -50,6 +50,7 @@ struct policy_update {
     const struct policy *job_policy;
     enum policy_source source;
     const struct stored_policy *seen;
+    bool is_typed; /* the run's name, by a person who may have meant a pattern */
 };
 
 static bool is_stored(const struct policy_update *update, const struct run_state *run)
@@ -72,6 +73,7 @@ static int compose_policy(void *arg, struct state *state, struct record *record)
     const struct policy_update *update = arg;
     struct run_state *run;
     TRY(state_find_run(&run, state, update->run));
+    TRY(!run && update->is_typed ? runs_refuse_pattern(state, update->run) : CKPT_OK);
     if (has_changed(update->seen, run))
         return CKPT_OK;
     for (size_t i = 0; run && run->checkpoints.count > 0 && i < update->policy.count; i++) {
@@ -92,15 +94,15 @@ static int compose_policy(void *arg, struct state *state, struct record *record)
 int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
                         const struct policy *job_policy, enum policy_source source)
 {
-    return store_change(store, compose_policy,
-                        &(struct policy_update){store, run, policy, job_policy, source, NULL},
-                        NULL);
+    return store_change(
+        store, compose_policy,
+        &(struct policy_update){store, run, policy, job_policy, source, NULL, false}, NULL);
 }
 
 int stored_policy_follow(ckpt_store *store, const char *run, struct policy policy,
                          const struct policy *job_policy, const struct stored_policy *seen)
 {
-    struct policy_update update = {store, run, policy, job_policy, POLICY_FOLLOWED, seen};
+    struct policy_update update = {store, run, policy, job_policy, POLICY_FOLLOWED, seen, false};
     return store_change(store, compose_policy, &update, NULL);
 }
 
@@ -112,7 +114,9 @@ int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *r
     struct policy checked;
     int rc = policy_copy(&checked, rules, count, &arena);
     if (rc == CKPT_OK)
-        rc = stored_policy_write(store, run, checked, NULL, POLICY_OWN);
+        rc = store_change(
+            store, compose_policy,
+            &(struct policy_update){store, run, checked, NULL, POLICY_OWN, NULL, true}, NULL);
     arena_free(&arena);
     return rc;
 }

@@ -7,6 +7,7 @@
 #include "engine/state/retention.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,13 +53,25 @@ static int fail_with(int status, struct buffer *message)
     return status;
 }
 
+bool refs_matches_some(const struct state *state, const char *pattern)
+{
+    VEC_EACH (slot, &state->runs)
+        if (fnmatch(pattern, (*slot)->run.name, 0) == 0)
+            return true;
+    return false;
+}
+
 int refs_find_run(struct run_state **run, struct state *state, const char *name)
 {
     TRY(state_find_run(run, state, name));
     if (*run)
         return CKPT_OK;
     struct buffer message = {0};
-    buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
+    if (refs_matches_some(state, name))
+        buffer_printf(&message, "\"%.300s\" is a pattern, and one run's name is needed here", name);
+    else
+        buffer_printf(&message, "there is no run \"%.300s\"", name);
+    buffer_printf(&message, " (runs: ");
     struct name_list runs = name_list_begin(&message);
     VEC_EACH (slot, &state->runs)
         name_list_add(&runs, (*slot)->run.name);
@@ -177,8 +190,8 @@ static int find_best(struct resolved_ref *out, const char *ref)
         out->score = best.items[0].score;
     } else if (rc == CKPT_OK) {
         struct buffer message = {0};
-        buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
-                      wanted.rule.metric);
+        buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by a finite \"%s\"",
+                      run->name, wanted.rule.metric);
         rc = fail_about_metrics(&message, run);
     }
     VEC_FREE(&best);

@@ -25,6 +25,9 @@ struct run_name {
 
 struct run_name refs_run_name(const char *address);
 
+/* Whether some run's name fits a shell's pattern. */
+bool refs_matches_some(const struct state *state, const char *pattern);
+
 /* CKPT_ENOTFOUND if there is no such run. */
 int refs_find_run(struct run_state **run, struct state *state, const char *name);
 int refs_resolve(struct resolved_ref *out, struct state *state, const char *address,

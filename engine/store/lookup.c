@@ -66,37 +66,37 @@ void list_warn_of_fallback(ckpt_store *store, const char *address,
                    address);
 }
 
-static int add_address(struct list_query *query, struct state *state, const char *address)
+static unsigned ref_flags(const struct list_query *query)
 {
     bool removed_too = query->attachment || (query->flags & CKPT_LIST_REMOVED);
-    struct resolved_ref resolved;
-    TRY(runs_resolve(&resolved, state, address,
-                     store_ref_flags(query->store, removed_too ? REF_REMOVED_TOO : 0)));
-    list_warn_of_fallback(query->store, address, &resolved);
+    return store_ref_flags(query->store, removed_too ? REF_REMOVED_TOO : 0);
+}
+
+static int add_resolved(struct list_query *query, struct resolved_ref *resolved)
+{
+    list_warn_of_fallback(query->store, query->name, resolved);
     if (query->attachment)
-        TRY(refs_find_attachment(&resolved, query->attachment));
-    return list_add(query->list, resolved.run, resolved.checkpoint);
+        TRY(refs_find_attachment(resolved, query->attachment));
+    return list_add(query->list, resolved->run, resolved->checkpoint);
 }
 
 static int look_at_address(void *arg, struct state *state)
 {
     struct list_query *query = arg;
-    return add_address(query, state, query->name);
+    struct resolved_ref resolved;
+    TRY(runs_resolve(&resolved, state, query->name, ref_flags(query)));
+    return add_resolved(query, &resolved);
 }
 
-/* A run that lacks the ref is left out, unless they all do. */
 static int look_at_ref_of_each(void *arg, struct state *state)
 {
     struct list_query *query = arg;
-    struct matched_runs runs = {0};
-    int rc = runs_match(&runs, state, refs_run_name(query->name).text);
-    for (size_t i = 0; i < runs.count && (rc == CKPT_OK || rc == CKPT_ENOTFOUND); i++) {
-        char *address = mem_format("%s%s", runs.items[i]->name, strchr(query->name, '@'));
-        rc = address ? add_address(query, state, address) : CKPT_ENOMEM;
-        mem_free(address);
-    }
-    VEC_FREE(&runs);
-    return rc == CKPT_ENOTFOUND && query->list->checkpoints.count > 0 ? CKPT_OK : rc;
+    struct resolved_refs each = {0};
+    int rc = runs_resolve_each(&each, state, query->name, ref_flags(query));
+    VEC_EACH (resolved, &each)
+        rc = rc == CKPT_OK ? add_resolved(query, resolved) : rc;
+    VEC_FREE(&each);
+    return rc;
 }
 
 int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)

@@ -30,7 +30,7 @@ def test_ls_takes_a_pattern_and_a_ref_of_each_run(sweep):
 def test_a_pattern_that_matches_nothing_lists_what_exists(cli, store, sweep):
     for command in (["ls", store, "t/*"], ["show", store, "t/*@best"]):
         assert "(runs: other, s/a, s/b, s/deep/c)" in cli.fails(*command)
-    assert "does not exist" in cli.fails("ls", store, "s/*@9")
+    assert "s/*@9 is in no run" in cli.fails("ls", store, "s/*@9")
     assert "(metrics: loss)" in cli.fails("show", store, "s/*@best:los:min")
 
 
@@ -45,22 +45,24 @@ def test_the_best_of_a_pattern_is_the_best_of_all_its_runs(cli, store, sweep, tm
     assert best(cli, store, "s/*@best:loss:max") == "s/b@2"
     assert best(cli, store, "*@best:loss:min") == "other@1"
     assert cli.json("export", store, "s/*@best:loss:min", tmp_path / "out")["run"] == "s/b"
-    assert "only with @best" in cli.fails("show", store, "s/*")
+    assert "is a pattern" in cli.fails("show", store, "s/*")
 
 
 def test_one_runs_rule_ranks_the_others_and_rules_that_differ_are_refused(cli, store, sweep):
     assert "no keep-best rule" in cli.fails("show", store, "s/*@best")
     cli("policy", store, "s/a", "--keep-best", "loss:min:1")
     assert best(cli, store, "s/*@best") == best(cli, store, "s/*@best:loss") == "s/b@1"
+    assert sweep("s/*@best") == ["s/a@2", "s/b@1"]
     cli("policy", store, "s/b", "--keep-best", "loss:min:1:2")  # its first step does not count
     assert best(cli, store, "s/*@best") == "s/a@2"
     cli("policy", store, "s/b", "--keep-best", "loss:max:1")
     assert 'loss:min and run "s/b" by loss:max' in cli.fails("show", store, "s/*@best")
 
 
-def test_a_pattern_removes_nothing_and_clears_no_policy(cli, store, sweep):
+def test_a_pattern_removes_nothing_and_becomes_no_run(cli, store, sweep):
     before = sweep()
     assert "no pattern" in cli.fails("rm", store, "s/*@best:loss:min", status=2)
-    cli.fails("rm", store, "s/*@1")
-    cli.fails("policy", store, "s/*", "--clear")
-    assert sweep() == before
+    assert "is a pattern" in cli.fails("rm", store, "s/*@1")
+    for flag in ("--clear", "--keep-last=1"):
+        assert "is a pattern" in cli.fails("policy", store, "s/*", flag)
+    assert sweep() == before and len(sweep("s/*")) == 5

@@ -50,6 +50,8 @@ def folder(store, add):
         (["help", "d"], "diff du drain"),
         (["prune", "--d"], "--dry-run"),
         (["export", "--dtype", "f"], "f16 f32 f64"),
+        (["export", "--dtype=b"], "--dtype=bf16"),
+        *((["ls", f"{home}/store", "s"], "sft") for home in ("~", "$HOME", "${HOME}")),
         (["completion", ""], "bash zsh fish"),
         (["ls", "st"], ""),
         (["ls", "store", "s"], "sft"),
@@ -63,7 +65,7 @@ def folder(store, add):
     ],
 )
 def test_what_a_word_may_become(cli, folder, words, offered):
-    done = cli("--complete", *words, cwd=folder)
+    done = cli("--complete", *words, cwd=folder, env={"HOME": str(folder)})
     assert (done.stdout.split(), done.stderr) == (offered.split(), "")
     assert not (folder / "absent").exists()
 
@@ -103,7 +105,7 @@ def typed_into(shell, lines, cli, folder):
 def test_a_shell_completes_commands_files_and_refs_and_runs_no_name(cli, folder, shell):
     (folder / "unique.txt").write_text("result")
     lines = [
-        "chunkpoint metr\t store sft@pa\t loss=1",
+        "chunkpoint metr\t ~/store sft@pa\t loss=1",
         "chunkpoint attach store sft@2\t uniq\t --na\t notes",
         "chunkpoint policy store a\t --keep-l\t 7",
     ]

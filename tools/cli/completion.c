@@ -33,13 +33,14 @@ static const char BASH[] =
     "}\n"
     "complete -o default -F _chunkpoint chunkpoint\n";
 
-static const char ZSH[] = "_chunkpoint() {\n"
-                          "    local -a found\n"
-                          "    found=(${(f)\"$(${(Q)words[1]} " COMPLETION_FLAG
-                          " \"${(@Q)words[2,CURRENT-1]}\" \"${(Q)PREFIX}\" 2>/dev/null)\"})\n"
-                          "    if (($#found)); then compadd -a found; else _files; fi\n"
-                          "}\n"
-                          "compdef _chunkpoint chunkpoint\n";
+static const char ZSH[] =
+    "_chunkpoint() {\n"
+    "    local -a found\n"
+    "    found=(${(f)\"$(${(Q)words[1]} " COMPLETION_FLAG
+    " \"${(@Q)words[2,CURRENT-1]}\" \"${(Q)PREFIX}\" 2>/dev/null)\"})\n"
+    "    if (($#found)); then compadd -a found; else compset -P '--*='; _files; fi\n"
+    "}\n"
+    "compdef _chunkpoint chunkpoint\n";
 
 static const char FISH[] =
     "function __chunkpoint_complete\n"
@@ -88,12 +89,12 @@ static void offer(const char *typed, char *candidate)
     free(candidate);
 }
 
-/* `choices` has a '|' between each two. */
-static void offer_choices(const char *typed, const char *choices)
+/* `choices` has a '|' between each two. They follow the first `kept` bytes of what is typed. */
+static void offer_choices(const char *typed, int kept, const char *choices)
 {
-    for (size_t size; *choices; choices += size + (choices[size] == '|')) {
+    for (size_t size; choices && *choices; choices += size + (choices[size] == '|')) {
         size = strcspn(choices, "|");
-        offer(typed, formatted("%.*s", (int)size, choices));
+        offer(typed, formatted("%.*s%.*s", kept, typed, (int)size, choices));
     }
 }
 
@@ -131,13 +132,28 @@ static void offer_runs(const char *typed, ckpt_store *store, const char *operand
     ckpt_table_free(runs);
 }
 
+/* The shells pass a word on before they expand a ~ or a variable at its start. */
+static char *expanded(const char *word)
+{
+    bool is_home = starts_with(word, "~/");
+    const char *name = word + strspn(word, "${");
+    size_t size = word[0] == '$' ? strcspn(name, "}/") : 0;
+    char *variable = is_home ? formatted("HOME") : formatted("%.*s", (int)size, name);
+    const char *value = getenv(variable), *rest = is_home ? word + 1 : name + size;
+    free(variable);
+    return value ? formatted("%s%s", value, rest + (*rest == '}')) : formatted("%s", word);
+}
+
 static void offer_from_store(const char *typed, const char *address, const char *operand)
 {
     ckpt_store_options settings = CKPT_STORE_OPTIONS_INIT;
     settings.flags = CKPT_STORE_READ_ONLY | CKPT_STORE_MUST_EXIST;
     settings.timeout_ms = PATIENCE_MS;
     ckpt_store *store = NULL;
-    if (ckpt_store_open(&store, address, &settings) != CKPT_OK)
+    char *path = expanded(address);
+    int rc = ckpt_store_open(&store, path, &settings);
+    free(path);
+    if (rc != CKPT_OK)
         return;
     char *run = formatted("%.*s", (int)strcspn(typed, "@"), typed);
     if (!strchr(typed, '@'))
@@ -164,7 +180,7 @@ static void offer_operand(const char *typed, const struct command *command, char
     char *name = operand_name(command, count), *second = operand_name(command, 1);
     size_t store_at = strcmp(second, "STORE") == 0;
     if (count < command->most && strchr(name, '|'))
-        offer_choices(typed, name);
+        offer_choices(typed, 0, name);
     else if (count < command->most && count > store_at && strstr(name, "RUN"))
         offer_from_store(typed, given[store_at], name);
     free(name);
@@ -173,6 +189,9 @@ static void offer_operand(const char *typed, const struct command *command, char
 
 static void offer_flags(const char *typed, const struct command *command)
 {
+    if (strchr(typed, '=') && option_named(typed) < OPTION_COUNT)
+        offer_choices(typed, (int)strcspn(typed, "=") + 1,
+                      option_table[option_named(typed)].choices);
     option_set set = COMMON_OPTIONS | (command ? command->options : TAKES(VERSION));
     for (enum option_id id = 0; id < OPTION_COUNT; id++)
         if (set >> id & 1)
@@ -196,7 +215,7 @@ void completion_print(char **words, size_t count)
     }
     const struct command *command = kept > 0 ? command_named(words[0]) : NULL;
     if (awaiting)
-        offer_choices(typed, awaiting->choices ? awaiting->choices : "");
+        offer_choices(typed, 0, awaiting->choices);
     else if (!flags_ended && typed[0] == '-')
         offer_flags(typed, command);
     else if (command)

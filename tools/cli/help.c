@@ -20,8 +20,8 @@ const struct command *const commands[] = {
 
 static const char ADDRESSES[] =
     "A STORE is a path or a URL. A checkpoint is RUN@REF, where REF is a step, latest, best,\n"
-    "best:METRIC, a tag or an id. RUN alone means RUN@latest. A pattern before @best, as in\n"
-    "'sweep/*@best', means the best checkpoint of all those runs.";
+    "best:METRIC[:min|:max], a tag or an id. RUN alone means RUN@latest. A pattern before\n"
+    "@best, as in 'sweep/*@best', means the best checkpoint of all those runs.";
 static const char STATUSES[] = "0 done, 1 failed, 2 wrong usage.";
 
 const struct command *command_named(const char *name)

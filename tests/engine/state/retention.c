@@ -122,7 +122,8 @@ Test(retention, values_that_are_not_finite_never_rank_and_block_nothing)
 {
     run = open_job(store, "run", RULES(LOWEST("loss", 1)));
     SAVE_LOSSES(NAN, -INFINITY);
-    expect_error(try_resolve(store, "run@best"), CKPT_ENOTFOUND, "can be ranked by \"loss\"");
+    expect_error(try_resolve(store, "run@best"), CKPT_ENOTFOUND,
+                 "can be ranked by a finite \"loss\"");
     cr_assert(would_be_best(NULL, 1e30, 3) && !would_be_best(NULL, NAN, 3));
     expect_ok(save_loss(run, 3, 7));
     expect_ok(save_loss(run, 4, NAN));

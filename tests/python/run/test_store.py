@@ -71,6 +71,7 @@ def test_parameters_of_sql_stay_values(sweep):
     query = "SELECT step FROM checkpoints WHERE run = ? AND step > ? ORDER BY step"
     assert sweep.sql(query, ["sweep/a", np.int64(1)]) == [{"step": 2}, {"step": 3}]
     assert sweep.sql(query, ["' OR 1 --", 0]) == []
+    assert sweep.sql("SELECT 1 v, 2 v, 3 v") == [{"v": 1, "v:1": 2, "v:2": 3}]
     values = [None, 1 << 62, 0.5, "é'", True]
     assert list(sweep.sql("SELECT ? a, ? b, ? c, ? d, ? e", values)[0].values()) == values
     for words, given in [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -85,7 +86,11 @@ def read_table(handle: Any) -> list[dict[str, Any]]:
         return (None, value.integer, value.real, text)[value.type]
 
     columns = range(lib.ckpt_table_columns(handle))
-    names = [lib.ckpt_table_column_name(handle, column).decode() for column in columns]
+    names: list[str] = []
+    for column in columns:  # a join may repeat a name, and a dict would keep only one value
+        name = lib.ckpt_table_column_name(handle, column).decode()
+        free = (f"{name}:{number}" if number else name for number in itertools.count())
+        names.append(next(each for each in free if each not in names))
     rows = range(lib.ckpt_table_rows(handle))
     return [{names[column]: cell(row, column) for column in columns} for row in rows]
 

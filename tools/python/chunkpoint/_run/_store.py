@@ -29,7 +29,9 @@ Rows = list[dict[str, Any]]
 
 
 def _address(address: Address) -> bytes:
-    return text(address.address if isinstance(address, Checkpoint) else address, "the address")
+    if not isinstance(address, (str, Checkpoint)):
+        raise InvalidError(f'an address is "RUN@REF" or a Checkpoint, not {address!r}')
+    return text(address if isinstance(address, str) else address.address, "the address")
 
 
 def _run(name: str | None) -> bytes | None:
@@ -156,12 +158,15 @@ class Store:
         self,
         metric: str | None = None,
         mode: Literal["min", "max"] | None = None,
-        *,
-        runs: str = "*",
+        runs: str | None = None,
     ) -> Checkpoint:
         """The best checkpoint of all those runs. Their keep_best rules say what is left out."""
-        if mode not in (None, "min", "max") or (mode and metric is None):
-            raise InvalidError(f'best() takes a metric, and then "min" or "max", not {mode!r}')
+        if mode not in (None, "min", "max"):
+            raise InvalidError(f'mode must be "min" or "max", not {mode!r}')
+        if mode and metric is None:
+            raise InvalidError("a mode needs its metric")
+        if not isinstance(runs := "*" if runs is None else runs, str):
+            raise InvalidError(f"runs must be one name or pattern, not {runs!r}")
         given = [each for each in (metric, mode) if each is not None]
         return self.checkpoint(":".join([f"{runs}@best", *given]))
 
