@@ -88,7 +88,10 @@ int mirror_await_at_close(ckpt_run *run)
     if (op && op_join(op, CKPT_FOREVER))
         failure_keep(&own, op_result(op));
     op_release(op);
-    return rc == CKPT_OK ? group_agree(group, failure_raise(&own)) : failure_raise(&own);
+    TRY(rc == CKPT_OK ? group_agree(group, failure_raise(&own)) : failure_raise(&own));
+    if (rc == CKPT_OK && run->saves > 0)
+        settle_edits(run); /* the disks drop what they kept only for the mirror */
+    return CKPT_OK;
 }
 
 int ckpt_run_is_mirrored(unsigned *mirrored, ckpt_run *run, const char *id)

@@ -63,6 +63,23 @@ Test(node_uploads, a_checkpoint_goes_to_the_mirror_without_waiting_for_the_ranks
     cluster_run((struct job){"abb", save_and_say_no_more, .last = 1});
 }
 
+static void close_ahead_of_the_mirror(struct rank *rank)
+{
+    ON_RANK_0(rank, faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true}));
+    for (int64_t step = 1; step <= 4; step++)
+        expect_ok(cluster_save_loss(rank, step, (double)-step));
+    ON_RANK_0(rank, expect_text(disk_steps('b'), "1 2 3 4"), faults_release());
+}
+
+Test(node_uploads, a_close_frees_what_the_disks_kept_only_for_the_mirror)
+{
+    ckpt_run_options options = keep_best;
+    options.flags |= CKPT_RUN_SET_MIRROR_POLICY; /* with no rules, so that it keeps everything */
+    cluster_run((struct job){"ab", close_ahead_of_the_mirror, .options = options});
+    cr_assert_str_eq(mirror_steps(), "1 2 3 4");
+    cr_assert_str_eq(disk_steps('b'), "4");
+}
+
 static void outrun_the_link(struct rank *rank)
 {
     const double losses[] = {5, 4, 1, 3, 2, 6};
