@@ -110,6 +110,18 @@ static bool is_usable(const struct resolver *resolver, const struct list_item *l
     return !standings_set_aside(&resolver->standings, local->description.summary.id);
 }
 
+/* Disks that have had different saves of a step number its revisions differently, so two saves of
+ * one job stand as they do here. */
+static bool is_later(const struct resolver *resolver, const struct summary *remote)
+{
+    const struct summary *local = &resolution_item(&resolver->best)->description.summary;
+    const struct standing *here =
+        map_get(&resolver->standings.by_id, &remote->id, sizeof(struct uid));
+    return here && uid_is_set(local->claim) && uid_equal(here->summary.claim, local->claim)
+               ? summary_is_after(&here->summary, local)
+               : summary_is_after(remote, &resolver->placed);
+}
+
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
 static bool is_preferred(const struct resolver *resolver)
 {
@@ -122,7 +134,7 @@ static bool is_preferred(const struct resolver *resolver)
     if (!is_usable(resolver, local))
         return true;
     if (!resolver->address || !refs_is_best(resolver->address))
-        return summary_is_after(&remote->description.summary, &resolver->placed);
+        return is_later(resolver, &remote->description.summary);
     return resolver->offered.score != resolver->best.score
                ? resolver->offered.score < resolver->best.score
                : remote->info.step < local->info.step;

@@ -144,7 +144,5 @@ def test_the_charts_bars_are_as_long_as_the_times(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    known = (
-        "catalog, cluster, deltas, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
-    )
-    assert f"no section speed; there are {known}" in done.stderr
+    known = "catalog, cluster, deltas, frameworks, gpu, load, lora, memory, python, ranks, s3, save"
+    assert f"no section speed; there are {known}, scale, size" in done.stderr

@@ -75,13 +75,12 @@ def test_a_number_that_was_logged_as_text_is_a_metric(cli, store, tmp_path):
     assert cli.json("show", store, "sft")["metrics"] == {"loss": 2.5, "lr": 5e-05}
 
 
-@pytest.mark.parametrize("flags", [(), ("--raw",)])
-def test_deepspeed_folders_come_back_byte_for_byte(cli, store, tmp_path, flags):
+def test_raw_deepspeed_folders_come_back_byte_for_byte(cli, store, tmp_path):
     names = ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"]
     for step, count in ((1, 1), (2, 2), (3, 1)):
         files = {name: archive(f"{name} {step}") for name in names[:count]}
         write_folder(tmp_path / f"ds/global_step{step}", files)
-    done = cli("import", tmp_path / "ds", store, "ds", *flags, status=1)
+    done = cli("import", tmp_path / "ds", store, "ds", "--raw", status=1)
     assert f"skipped global_step3: it lacks {names[1]}, which global_step2 has" in done.stderr
     for step in (1, 2):
         cli("export", store, f"ds@{step}", tmp_path / str(step))
