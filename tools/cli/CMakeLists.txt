@@ -11,7 +11,10 @@ target_include_directories(chunkpoint_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(chunkpoint_cli PRIVATE chunkpoint::static PkgConfig::CLI_JANSSON m)
 
 # By this link, a command that is run from the build folder finds the checkout's Python package.
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/tools/python ${PROJECT_BINARY_DIR}/python-package SYMBOLIC)
+# It is made once, since making it again would take it from under a command that is running.
+if(NOT EXISTS ${PROJECT_BINARY_DIR}/python-package)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/tools/python ${PROJECT_BINARY_DIR}/python-package SYMBOLIC)
+endif()
 
 install(TARGETS chunkpoint_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
 
