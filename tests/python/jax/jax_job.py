@@ -142,6 +142,11 @@ def kinds_of_array(store):
             run.resume(initial(0)())
         with pytest.raises(chunkpoint.InvalidError, match="ShapeDtypeStruct has no values"):
             run.save(2, jax.eval_shape(lambda: state(1)))
+    for name, count in {"wide": np.array(5_000_000_000), "part": jnp.float32(0.75)}.items():
+        with chunkpoint.open(store, name) as run:
+            run.save(1, {"count": count})
+            with pytest.raises(chunkpoint.InvalidError, match=f"{count}, which int32 cannot hold"):
+                run.resume({"count": jnp.array(0)})
     return True
 
 
