@@ -115,8 +115,7 @@ static bool is_usable(const struct resolver *resolver, const struct list_item *l
 static bool is_later(const struct resolver *resolver, const struct summary *remote)
 {
     const struct summary *local = &resolution_item(&resolver->best)->description.summary;
-    const struct standing *here =
-        map_get(&resolver->standings.by_id, &remote->id, sizeof(struct uid));
+    const struct standing *here = standings_find(&resolver->standings, remote->id);
     return here && uid_is_set(local->claim) && uid_equal(here->summary.claim, local->claim)
                ? summary_is_after(&here->summary, local)
                : summary_is_after(remote, &resolver->placed);
@@ -195,8 +194,7 @@ static int read_standings(struct resolver *resolver)
 static int find_standing(struct resolver *resolver)
 {
     const struct list_item *local = resolution_item(&resolver->best);
-    if (!local ||
-        map_get(&resolver->standings.by_id, &local->description.summary.id, sizeof(struct uid)))
+    if (!local || standings_find(&resolver->standings, local->description.summary.id))
         return CKPT_OK;
     standings_free(&resolver->standings);
     return read_standings(resolver);

@@ -92,7 +92,7 @@ static int deliver_or_warn_of_set_aside(struct mirror_rounds *rounds)
     int rc = standings_read(&standings, setup->disk, setup->remote, setup->run, (struct uid){0});
     const struct standing *last = standings_last_set_aside(&standings);
     if (rc == CKPT_OK && last && !last->is_untraced)
-        rc = standings_warn(setup->disk, setup->remote, setup->run);
+        standings_warn_of(last, setup->disk, setup->run);
     VEC_EACH (standing, &standings.all)
         if (rc == CKPT_OK && standing->is_untraced) {
             rc = deliver_untraced(rounds, standing->summary.id);

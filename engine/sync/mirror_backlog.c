@@ -162,7 +162,7 @@ int mirror_backlog_link(struct mirror_backlog *backlog, struct uid continued)
     int rc = CKPT_OK;
     pthread_mutex_lock(&backlog->locked.lock);
     const struct standings *standings = &backlog->locked.standings;
-    const struct standing *ancestor = map_get(&standings->by_id, &continued, sizeof continued);
+    const struct standing *ancestor = standings_find(standings, continued);
     for (size_t i = standings->all.count; rc == CKPT_OK && i-- > 0;) {
         const struct standing *standing = &standings->all.items[i];
         if (standing == ancestor) {

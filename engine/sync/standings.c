@@ -30,7 +30,7 @@ static int look_at_local(void *arg, struct state *state)
     return CKPT_OK;
 }
 
-static struct standing *find(const struct standings *standings, struct uid id)
+struct standing *standings_find(const struct standings *standings, struct uid id)
 {
     return map_get(&standings->by_id, &id, sizeof id);
 }
@@ -41,7 +41,7 @@ int standings_read_local(struct standings *out, ckpt_store *local, const char *r
     TRY(log_look_from(&local->log, 0, look_at_local, &(struct local_query){out, run}, NULL));
     VEC_SORT(&out->all, summary_compare);
     VEC_EACH (standing, &out->all) {
-        standing->parent = find(out, standing->summary.parent);
+        standing->parent = standings_find(out, standing->summary.parent);
         TRY(map_put(&out->by_id, &standing->summary.id, sizeof(struct uid), standing));
     }
     return CKPT_OK;
@@ -175,7 +175,7 @@ void standings_place(struct summary *summary, const struct standings *standings,
                      const struct run_state *mirrored)
 {
     uint64_t known = known_generation(mirrored, summary), jobs = 0;
-    struct standing *standing = find(standings, summary->id);
+    struct standing *standing = standings_find(standings, summary->id);
     bool is_known = known != 0 || find_arrived(mirrored, summary->id);
     count_revision(summary, standings, standing, is_known);
     if (is_known) {
@@ -244,10 +244,11 @@ static bool has_diverged(const struct standings *standings, struct standing *sta
     const struct checkpoint_state *fork = find_fork(standings, standing, mirrored);
     if (fork && fork >= latest) /* unless another job has begun anew since the fork was removed */
         return !checkpoint_exists(fork) && latest->added_at > fork->references.until &&
-               !uid_is_set(latest->summary.parent) && !find(standings, latest->summary.id);
+               !uid_is_set(latest->summary.parent) &&
+               !standings_find(standings, latest->summary.id);
     for (const struct checkpoint_state *other = fork ? fork + 1 : mirrored->checkpoints.items;
          other <= latest; other++) {
-        const struct standing *local = find(standings, other->summary.id);
+        const struct standing *local = standings_find(standings, other->summary.id);
         if (!local || local < standing)
             return true;
     }
@@ -354,16 +355,21 @@ const struct standing *standings_last_set_aside(const struct standings *standing
     return last;
 }
 
-int standings_warn(ckpt_store *local, ckpt_store *remote, const char *run)
+void standings_warn_of(const struct standing *last, ckpt_store *local, const char *run)
 {
-    struct standings standings;
-    int rc = standings_read(&standings, local, remote, run, (struct uid){0});
-    const struct standing *last = standings_last_set_aside(&standings);
-    if (rc == CKPT_OK && last && !last->is_marked)
+    if (last && !last->is_marked)
         store_warn(local,
                    "%s@%" PRId64 " (%.8s) in %s is not part of the history that the mirror has: it "
                    "stays there, but is neither resumed from nor copied",
                    run, last->summary.step, uid_hex(last->summary.id).text, store_address(local));
+}
+
+int standings_warn(ckpt_store *local, ckpt_store *remote, const char *run)
+{
+    struct standings standings;
+    int rc = standings_read(&standings, local, remote, run, (struct uid){0});
+    if (rc == CKPT_OK)
+        standings_warn_of(standings_last_set_aside(&standings), local, run);
     standings_free(&standings);
     return rc;
 }
@@ -376,6 +382,6 @@ void standings_free(struct standings *standings)
 
 bool standings_set_aside(const struct standings *standings, struct uid id)
 {
-    const struct standing *standing = find(standings, id);
+    const struct standing *standing = standings_find(standings, id);
     return standing && standing->is_set_aside;
 }

@@ -42,6 +42,12 @@ void standings_free(struct standings *standings);
  * marked already. */
 int standings_warn(ckpt_store *local, ckpt_store *remote, const char *run);
 
+/* The same, for standings that have been read. `last` may be NULL. */
+void standings_warn_of(const struct standing *last, ckpt_store *local, const char *run);
+
+/* NULL if the disk has never had it. */
+struct standing *standings_find(const struct standings *standings, struct uid id);
+
 bool standings_set_aside(const struct standings *standings, struct uid id);
 
 /* Of those that were not removed everywhere; or NULL. */
