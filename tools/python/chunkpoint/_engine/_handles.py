@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -108,6 +108,21 @@ def take_warnings(store: Any) -> Iterator[str]:
     message = ctypes.create_string_buffer(1024)
     while lib.ckpt_store_next_warning(store, message, len(message)):
         yield message.value.decode("utf-8", "backslashreplace")
+
+
+@contextmanager
+def opened_store(
+    address: bytes, options: c.StoreOptions, warn: Callable[[str], Any]
+) -> Iterator[ctypes.c_void_p]:
+    """A ckpt_store. On leaving, `warn` gets each of its warnings."""
+    handle = create(lib.ckpt_store_open, address, ctypes.byref(options))
+    try:
+        yield handle
+    finally:
+        notes = list(take_warnings(handle))
+        lib.ckpt_store_close(handle)
+        for note in notes:
+            warn(note)
 
 
 def is_pending(op: ctypes.c_void_p) -> bool:

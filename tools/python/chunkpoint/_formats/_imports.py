@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Union
 
 from .._engine import _library as c
-from .._engine._handles import Checkpoint, is_pending, read_table, take_list, take_warnings
+from .._engine._handles import Checkpoint, is_pending, opened_store, read_table, take_list
 from .._engine._library import create, lib, text, whole_number
 from .._engine._tensors import has_torch
 from .._errors import CheckpointWarning, Error, InvalidError
@@ -109,12 +109,9 @@ def _opened(
         timeout_ms=_options.milliseconds(timeout, "timeout"),
     )
     address = text(_options.path(store, "the store"), "the store's address")
-    handle = create(lib.ckpt_store_open, address, ctypes.byref(options))
-    try:
+    notes: list[str] = []
+    with opened_store(address, options, notes.append) as handle:
         yield handle
-    finally:
-        notes = list(take_warnings(handle))
-        lib.ckpt_store_close(handle)
     for note in notes:
         warnings.warn(note, CheckpointWarning, stacklevel=4)
 

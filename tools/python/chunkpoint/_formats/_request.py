@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._engine import _library as c
-from .._engine._handles import take_warnings
-from .._engine._library import create, lib
+from .._engine._handles import opened_store
 
 REPLY_FD = 3
 
@@ -41,13 +40,10 @@ class Request:
         fields = ("flags", "threads", "min_free_bytes", "timeout_ms")
         options = c.StoreOptions(**{field: self.number(f"store.{field}") for field in fields})
         options.flags |= flags
-        handle = create(lib.ckpt_store_open, os.fsencode(address), ctypes.byref(options))
-        try:
+        with opened_store(
+            os.fsencode(address), options, lambda note: self.reply(warning=note)
+        ) as handle:
             yield handle
-        finally:
-            for message in take_warnings(handle):
-                self.reply(warning=message)
-            lib.ckpt_store_close(handle)
 
     def progress(self, done_bytes: int, total_bytes: int) -> None:
         """May be called from any thread."""

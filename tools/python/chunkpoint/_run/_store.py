@@ -9,11 +9,19 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal, Union
 
 from .._engine import _library as c
-from .._engine._handles import Checkpoint, finish, opened, take_list, take_table, take_warnings
+from .._engine._handles import (
+    Checkpoint,
+    finish,
+    opened,
+    opened_store,
+    take_list,
+    take_table,
+    take_warnings,
+)
 from .._engine._library import check, create, lib, text, whole_number
 from .._errors import CheckpointWarning, InvalidError
 from .._state import _options
@@ -81,7 +89,8 @@ class Store:
             "min_free_bytes": _options.size(min_free, "min_free"),
         }
         flags = c.STORE_READ_ONLY * bool(read_only) | c.STORE_FORCE * bool(force)
-        self._handle = self._open(self.address, c.STORE_MUST_EXIST | flags)
+        address, options = self._opening(self.address, c.STORE_MUST_EXIST | flags)
+        self._handle = create(lib.ckpt_store_open, address, ctypes.byref(options))
         self._close = weakref.finalize(self, lib.ckpt_store_close, self._handle)
         self._calls, self._idle = 0, threading.Condition()
 
@@ -100,10 +109,9 @@ class Store:
             self._idle.wait_for(lambda: self._calls == 0)
             self._close()
 
-    def _open(self, store: Place, flags: int) -> ctypes.c_void_p:
+    def _opening(self, store: Place, flags: int) -> tuple[bytes, c.StoreOptions]:
         address = text(_options.path(store, "the store"), "the store's address")
-        options = c.StoreOptions(flags=flags, **self._settings)
-        return create(lib.ckpt_store_open, address, ctypes.byref(options))
+        return address, c.StoreOptions(flags=flags, **self._settings)
 
     @contextmanager
     def _calling(self) -> Iterator[ctypes.c_void_p]:
@@ -118,17 +126,12 @@ class Store:
             with self._idle:
                 self._calls -= 1
                 self._idle.notify_all()
-            _warn(notes)
+            for note in notes:
+                _warn(note)
 
-    @contextmanager
-    def _other(self, store: Place | Store, flags: int) -> Iterator[ctypes.c_void_p]:
-        handle = self._open(store.address if isinstance(store, Store) else store, flags)
-        try:
-            yield handle
-        finally:
-            notes = list(take_warnings(handle))
-            lib.ckpt_store_close(handle)
-            _warn(notes)
+    def _other(self, store: Place | Store, flags: int) -> AbstractContextManager[ctypes.c_void_p]:
+        place = store.address if isinstance(store, Store) else store
+        return opened_store(*self._opening(place, flags), _warn)
 
     def _run_of(self, checkpoint: Checkpoint) -> Run:
         return open_run(self.address, checkpoint.run, group=False, read_only=True, **self._for_runs)
@@ -374,6 +377,5 @@ class Store:
             return finish(create(lib.ckpt_store_drain, store, other), True, "Draining")
 
 
-def _warn(notes: list[str]) -> None:
-    for note in notes:
-        warnings.warn(note, CheckpointWarning, stacklevel=5)
+def _warn(note: str) -> None:
+    warnings.warn(note, CheckpointWarning, stacklevel=5)
