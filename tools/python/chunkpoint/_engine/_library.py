@@ -36,7 +36,7 @@ MATCH_NONE, MATCH_INSIDE, MATCH_WHOLE = 0, 1, 2
 RUN_IMPORT = 1
 SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
 RUN_SET_MIRROR_POLICY = 4
-EXPORT_OVERWRITE, EXPORT_WITH_BASE = 1, 2
+EXPORT_OVERWRITE, EXPORT_WITH_BASE, EXPORT_MERGE_ADAPTER = 1, 2, 4
 RUN_GATHER = 8
 RUN_NODE_LOCAL = 16
 SHARING_NEEDED = 2
@@ -309,6 +309,8 @@ class ExportOptions(Sized):
         ("dtype", c_uint),
         ("max_shard_bytes", u64),
         ("format", c_uint),
+        ("average", POINTER(c_void_p)),
+        ("average_count", c_size_t),
     )
 
 
