@@ -97,6 +97,7 @@ if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """The plug-ins import their libraries, so each is imported when it is first named."""
-        if name in "accelerate dcp lightning megatron torchtitan trackers transformers".split():
+        lazy = "accelerate", "dcp", "lightning", "megatron", "torchtitan", "transformers"
+        if name in (*lazy, "trackers"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
