@@ -18,6 +18,7 @@ LAYERS = [
     "engine/export/",
     "engine/import/",
     "engine/weights/",
+    "engine/inspect/",
     "engine/load/",
     "engine/save/",
     "engine/run/",

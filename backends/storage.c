@@ -28,6 +28,7 @@ struct storage {
     const char **key; /* while it opens around that */
     int64_t timeout_ms;
     _Atomic uint64_t retries;
+    bool is_dry;
 
     pthread_mutex_t lock;
     struct pending_call *pending_calls; /* newest first */
@@ -226,8 +227,15 @@ const ckpt_backend_traits *storage_traits(const struct storage *storage)
     return &storage->traits;
 }
 
+void storage_make_dry(struct storage *storage)
+{
+    storage->is_dry = true;
+}
+
 int storage_check_writable(const struct storage *storage)
 {
+    if (storage->is_dry)
+        return fail(CKPT_EACCESS, "%s was opened for a dry run", storage->traits.address);
     if (storage->traits.caps & CKPT_CAP_WRITE)
         return CKPT_OK;
     return fail(CKPT_EACCESS, "cannot write to %s: its backend is read-only; use a folder or s3://",
@@ -452,6 +460,8 @@ int storage_remove(struct storage *storage, const char *const *keys, size_t coun
     };
     for (size_t i = 0; i < count; i++)
         TRY(key_check(keys[i]));
+    if (storage->is_dry)
+        return CKPT_OK;
     TRY(storage_check_writable(storage));
     struct failure first = {0};
     for (size_t done = 0; done < count; done += BATCH) {
@@ -504,6 +514,8 @@ int storage_clear_debris(struct storage *storage, const char *prefix, int64_t ag
                          const cancel_flag *cancel)
 {
     TRY(key_check_prefix(prefix));
+    if (storage->is_dry)
+        return CKPT_OK;
     TRY(storage_check_writable(storage));
     struct request request = {.storage = storage, .key = prefix, .age_ms = age_ms};
     return storage->backend.ops.clear_debris ? run(storage, attempt_clear_debris, &request, cancel)

@@ -36,6 +36,9 @@ int storage_check_stuck(struct storage *storage);
 /* How many attempts at a call have had to be repeated so far. */
 uint64_t storage_retries(struct storage *storage);
 
+/* From now on, deletions succeed and do nothing, and writes are refused. */
+void storage_make_dry(struct storage *storage);
+
 /* CKPT_EACCESS if the backend is read-only. It does no I/O. */
 int storage_check_writable(const struct storage *storage);
 

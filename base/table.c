@@ -1,14 +1,27 @@
 #include "base/table.h"
 
-#include "base/memory.h"
+#include "base/map.h"
+
+#include <string.h>
 
 struct ckpt_table {
     struct arena arena;
-    const char **names;
+    const char **names, **keys;
     size_t columns;
     VEC(ckpt_value) cells;
     bool failed;
 };
+
+/* `repeats` has, for each key, how often it has been asked for again. */
+static const char *distinct_key(ckpt_table *table, struct map *repeats, const char *name)
+{
+    const char *key = name;
+    size_t *count = map_get(repeats, name, strlen(name) + 1);
+    while (key && map_get(repeats, key, strlen(key) + 1))
+        key = arena_format(&table->arena, "%s:%zu", name, ++*count);
+    count = key ? arena_alloc(&repeats->arena, 1, sizeof *count) : NULL;
+    return count && map_put(repeats, key, strlen(key) + 1, count) == CKPT_OK ? key : NULL;
+}
 
 int table_new(ckpt_table **out, const char *const *column_names, size_t columns)
 {
@@ -18,9 +31,13 @@ int table_new(ckpt_table **out, const char *const *column_names, size_t columns)
         return CKPT_ENOMEM;
     table->columns = columns;
     table->names = arena_alloc(&table->arena, columns, sizeof *table->names);
-    bool made = table->names != NULL;
+    table->keys = arena_alloc(&table->arena, columns, sizeof *table->keys);
+    struct map repeats = {0};
+    bool made = table->names && table->keys;
     for (size_t i = 0; made && i < columns; i++)
-        made = (table->names[i] = arena_strdup(&table->arena, column_names[i])) != NULL;
+        made = (table->names[i] = arena_strdup(&table->arena, column_names[i])) &&
+               (table->keys[i] = distinct_key(table, &repeats, table->names[i]));
+    map_free(&repeats);
     if (!made) {
         ckpt_table_free(table);
         return CKPT_ENOMEM;
@@ -57,6 +74,14 @@ void table_add_text(ckpt_table *table, const char *text)
     add(table, (ckpt_value){.type = copy ? CKPT_VALUE_TEXT : CKPT_VALUE_NULL, .text = copy});
 }
 
+void table_add_value(ckpt_table *table, const ckpt_value *value)
+{
+    if (value->type == CKPT_VALUE_TEXT)
+        table_add_text(table, value->text);
+    else
+        add(table, *value);
+}
+
 void table_truncate(ckpt_table *table, size_t rows)
 {
     table->cells.count = min_u64(table->cells.count, rows * table->columns);
@@ -91,6 +116,11 @@ size_t ckpt_table_columns(const ckpt_table *table)
 const char *ckpt_table_column_name(const ckpt_table *table, size_t column)
 {
     return column < ckpt_table_columns(table) ? table->names[column] : NULL;
+}
+
+const char *ckpt_table_column_key(const ckpt_table *table, size_t column)
+{
+    return column < ckpt_table_columns(table) ? table->keys[column] : NULL;
 }
 
 const ckpt_value *ckpt_table_get(const ckpt_table *table, size_t row, size_t column)

@@ -11,6 +11,7 @@ void table_add_null(ckpt_table *table);
 void table_add_integer(ckpt_table *table, int64_t value);
 void table_add_real(ckpt_table *table, double value);
 void table_add_text(ckpt_table *table, const char *text); /* copied; NULL adds a null */
+void table_add_value(ckpt_table *table, const ckpt_value *value);
 void table_truncate(ckpt_table *table, size_t rows);
 int table_status(const ckpt_table *table);
 

@@ -8,11 +8,11 @@
 
 int catalog_clear(struct catalog *catalog)
 {
-    static const char *const deletions[] = {"DELETE FROM _chunks",   "DELETE FROM _packs",
-                                            "DELETE FROM _uses",     "DELETE FROM _metrics",
-                                            "DELETE FROM _metadata", "DELETE FROM _checkpoints",
-                                            "DELETE FROM _tags",     "DELETE FROM _rules",
-                                            "DELETE FROM _best",     "DELETE FROM _runs"};
+    static const char *const deletions[] = {
+        "DELETE FROM _chunks",  "DELETE FROM _packs",    "DELETE FROM _uses",
+        "DELETE FROM _metrics", "DELETE FROM _metadata", "DELETE FROM _checkpoints",
+        "DELETE FROM _tags",    "DELETE FROM _rules",    "DELETE FROM _best",
+        "DELETE FROM _runs",    "DELETE FROM _nans"};
     for (size_t i = 0; i < COUNT_OF(deletions); i++)
         TRY(catalog_change(catalog, deletions[i], NULL));
     return catalog_change(catalog, "UPDATE _tally SET kept = 0, added = 0", NULL);
@@ -38,13 +38,14 @@ int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpo
     // clang-format off
     static const char upsert[] =
         "INSERT INTO _checkpoints(id, run, step, generation, state, created_at, removed_at,"
-        " logical_bytes, new_bytes, world_size, parent, base, attachment, save, revision)"
+        " logical_bytes, new_bytes, world_size, parent, base, attachment, save, revision,"
+        " nan_count)"
         " VALUES(?1, ?2, ?3, ?4, ?5, " ISO_TIME("?6") ", " ISO_TIME("nullif(?7, 0)") ","
-        " ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)"
+        " ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, nullif(?16, -1))"
         " ON CONFLICT(id) DO UPDATE SET run = ?2, step = ?3, generation = ?4, state = ?5,"
         " created_at = excluded.created_at, removed_at = excluded.removed_at, logical_bytes = ?8,"
         " new_bytes = ?9, world_size = ?10, parent = ?11, base = ?12, attachment = ?13, save = ?14,"
-        " revision = ?15";
+        " revision = ?15, nan_count = excluded.nan_count";
     // clang-format on
     TRY(catalog_change(
         catalog, upsert,
@@ -54,7 +55,7 @@ int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpo
              AS_INTEGER(checkpoint->logical_bytes), AS_INTEGER(checkpoint->new_bytes),
              AS_INTEGER(checkpoint->world_size), AS_TEXT(checkpoint->parent),
              AS_TEXT(checkpoint->base), AS_TEXT(checkpoint->attachment), AS_TEXT(checkpoint->save),
-             AS_INTEGER(checkpoint->revision))));
+             AS_INTEGER(checkpoint->revision), AS_INTEGER(checkpoint->nan_count))));
     int64_t serial;
     TRY(connection_integer(&catalog->writer, &serial,
                            "SELECT serial FROM _checkpoints WHERE id = ?",
@@ -62,6 +63,9 @@ int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpo
     if (checkpoint->metadata)
         TRY(catalog_change(catalog, "INSERT OR REPLACE INTO _metadata VALUES(?, ?)",
                            WITH(AS_INTEGER(serial), AS_TEXT(checkpoint->metadata))));
+    for (size_t i = 0; i < checkpoint->nan_tensor_count; i++)
+        TRY(catalog_change(catalog, "INSERT OR IGNORE INTO _nans VALUES(?, ?)",
+                           WITH(AS_INTEGER(serial), AS_TEXT(checkpoint->nan_tensors[i]))));
     return put_metrics(catalog, serial, checkpoint->metrics, checkpoint->metric_count);
 }
 
@@ -72,6 +76,34 @@ int catalog_put_run(struct catalog *catalog, const char *run, uint64_t generatio
     TRY(catalog_change(catalog, "DELETE FROM _best WHERE run = ?", WITH(AS_TEXT(run))));
     return catalog_change(catalog, "INSERT OR REPLACE INTO _runs VALUES(?, ?)",
                           WITH(AS_TEXT(run), AS_INTEGER(generation)));
+}
+
+#define OF_RUN " IN (SELECT serial FROM _checkpoints WHERE run = ?)"
+
+int catalog_delete_run(struct catalog *catalog, const char *run)
+{
+    static const char *const deletions[] = {"DELETE FROM _uses WHERE checkpoint" OF_RUN,
+                                            "DELETE FROM _metrics WHERE checkpoint" OF_RUN,
+                                            "DELETE FROM _metadata WHERE checkpoint" OF_RUN,
+                                            "DELETE FROM _nans WHERE checkpoint" OF_RUN,
+                                            "DELETE FROM _checkpoints WHERE run = ?",
+                                            "DELETE FROM _runs WHERE name = ?"};
+    TRY(catalog_put_run(catalog, run, 0));
+    for (size_t i = 0; i < COUNT_OF(deletions); i++)
+        TRY(catalog_change(catalog, deletions[i], WITH(AS_TEXT(run))));
+    return CKPT_OK;
+}
+
+/* SQLite zeroes the pages that it frees, but a page in use may keep copies of rows that have moved
+ * to another. So the rows that stay are moved out and back, which frees every page. */
+int catalog_scrub(struct catalog *catalog)
+{
+    static const char *const steps[] = {
+        "INSERT INTO _scrubbed SELECT * FROM _metadata", "DELETE FROM _metadata",
+        "INSERT INTO _metadata SELECT * FROM _scrubbed", "DELETE FROM _scrubbed"};
+    for (size_t i = 0; i < COUNT_OF(steps); i++)
+        TRY(catalog_change(catalog, steps[i], NULL));
+    return CKPT_OK;
 }
 
 int catalog_add_tag(struct catalog *catalog, const char *run, const char *tag, const char *id)

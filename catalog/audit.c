@@ -49,6 +49,7 @@ int catalog_audit(struct catalog *catalog, struct catalog *fresh)
         "PRAGMA integrity_check(1)", /* for the indexes, which a scan of a view may not use */
         "SELECT * FROM checkpoints",
         "SELECT * FROM metrics",
+        "SELECT * FROM nans",
         "SELECT * FROM best",
         "SELECT * FROM tags",
         "SELECT * FROM runs",

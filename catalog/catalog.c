@@ -87,7 +87,7 @@ static int open_writer(struct catalog *catalog, struct pagefile *pagefile)
 {
     TRY(connection_open(&catalog->writer, pagefile, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
     bool is_new = !pagefile || pagefile->checksums.pages.count == 0;
-    int rc = connection_script(&catalog->writer, "PRAGMA secure_delete = OFF");
+    int rc = connection_script(&catalog->writer, "PRAGMA secure_delete = ON");
     if (rc == CKPT_OK)
         rc = is_new ? schema_create(&catalog->writer) : schema_check(&catalog->writer);
     if (rc != CKPT_OK)

@@ -72,6 +72,9 @@ struct catalog_checkpoint {
     const char *metadata;   /* NULL leaves what the catalog has */
     const struct catalog_metric *metrics;
     size_t metric_count;
+    int64_t nan_count; /* or -1 */
+    const char *const *nan_tensors;
+    size_t nan_tensor_count;
     const char *save; /* the save whose manifest lists its chunks */
 };
 
@@ -85,6 +88,10 @@ int catalog_add_tag(struct catalog *catalog, const char *run, const char *tag, c
 int catalog_add_rule(struct catalog *catalog, const char *run, const char *rule);
 int catalog_add_best(struct catalog *catalog, const char *run, const char *metric, const char *mode,
                      uint64_t rank, const char *id, double value);
+
+/* Deletes every row of a run. Bytes of its metadata may stay in the file until catalog_scrub. */
+int catalog_delete_run(struct catalog *catalog, const char *run);
+int catalog_scrub(struct catalog *catalog);
 
 /* Where a chunk is stored. The catalog does not look inside `id` or `pack`. */
 struct catalog_chunk {

@@ -7,7 +7,8 @@
 #include <stdio.h>
 #include <xxhash.h>
 
-const char schema_view_names[] = "checkpoints, metrics, best, tags, runs, policies, attachments";
+const char schema_view_names[] =
+    "checkpoints, metrics, best, tags, runs, policies, attachments, nans";
 
 static const char schema[] =
     "CREATE TABLE _position(number INTEGER NOT NULL, checksum BLOB NOT NULL);\n"
@@ -16,7 +17,7 @@ static const char schema[] =
     "CREATE TABLE _checkpoints(serial INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,"
     " run TEXT NOT NULL, step INTEGER, generation INTEGER, state TEXT NOT NULL, created_at TEXT,"
     " removed_at TEXT, logical_bytes INTEGER, new_bytes INTEGER, world_size INTEGER, parent TEXT,"
-    " base TEXT, attachment TEXT, save TEXT, revision INTEGER,"
+    " base TEXT, attachment TEXT, save TEXT, revision INTEGER, nan_count INTEGER,"
     " is_indexed INTEGER NOT NULL DEFAULT 0);\n"
     "CREATE INDEX _checkpoints_in_order ON _checkpoints(run, generation, step, revision);\n"
     "CREATE INDEX _checkpoints_unindexed ON _checkpoints(created_at)"
@@ -24,8 +25,12 @@ static const char schema[] =
 
     /* Apart from the row, which changes, since metadata can run to megabytes. */
     "CREATE TABLE _metadata(checkpoint INTEGER PRIMARY KEY, metadata TEXT);\n"
+    "CREATE TABLE _scrubbed(checkpoint INTEGER PRIMARY KEY, metadata TEXT);\n"
     "CREATE TABLE _metrics(checkpoint INTEGER, name TEXT, value REAL, bits INTEGER,"
     " PRIMARY KEY(checkpoint, name)) WITHOUT ROWID;\n"
+
+    "CREATE TABLE _nans(checkpoint INTEGER, tensor TEXT, PRIMARY KEY(checkpoint, tensor))"
+    " WITHOUT ROWID;\n"
 
     "CREATE TABLE _runs(name TEXT PRIMARY KEY, generation INTEGER) WITHOUT ROWID;\n"
     "CREATE TABLE _tags(run TEXT, name TEXT, id TEXT, PRIMARY KEY(run, name)) WITHOUT ROWID;\n"
@@ -53,10 +58,12 @@ static const char schema[] =
     " UPDATE _checkpoints SET is_indexed = 0 WHERE serial = old.serial; END;\n"
 
     "CREATE VIEW checkpoints AS SELECT id, run, step, state, created_at, logical_bytes, new_bytes,"
-    " metadata, generation, parent, base, removed_at, world_size, revision"
+    " metadata, generation, parent, base, removed_at, world_size, revision, nan_count"
     " FROM _checkpoints LEFT JOIN _metadata ON checkpoint = serial WHERE attachment IS NULL;\n"
-    "CREATE VIEW metrics AS SELECT run, step, name, value, id, bits"
+    "CREATE VIEW metrics AS SELECT run, step, name, value, id, bits, state"
     " FROM _checkpoints JOIN _metrics ON checkpoint = serial WHERE attachment IS NULL;\n"
+    "CREATE VIEW nans AS SELECT run, step, tensor, id, state"
+    " FROM _checkpoints JOIN _nans ON checkpoint = serial WHERE attachment IS NULL;\n"
     "CREATE VIEW best AS SELECT b.run AS run, metric, rank, step, value, mode, id"
     " FROM _best b JOIN _checkpoints USING (id);\n"
     "CREATE VIEW tags AS SELECT t.run AS run, name, step, id"

@@ -2,6 +2,7 @@
 #include "engine/admin/mirror_link.h"
 
 #include "engine/store/change.h"
+#include "engine/store/metadata.h"
 
 #include <string.h>
 
@@ -66,17 +67,57 @@ int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *a
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror %s", address);
 }
 
+int mirror_link_check_removal(unsigned flags)
+{
+    const unsigned where = CKPT_REMOVE_EVERYWHERE | CKPT_REMOVE_LOCAL_ONLY;
+    TRY(flags_check(flags, CKPT_REMOVE_TAGGED | where));
+    if ((flags & where) == where)
+        return fail(CKPT_EINVAL, "a removal cannot be both everywhere and local only");
+    return CKPT_OK;
+}
+
+int mirror_link_refuse_removal(const char *run, const char *mirror)
+{
+    return fail(CKPT_EINVAL,
+                "run \"%s\" is mirrored to %s, where a resume would find what is removed here: say "
+                "whether to remove it everywhere, or local only",
+                run, mirror);
+}
+
+struct tombstone {
+    struct description description;
+    struct uid save; /* that is open for its metadata, or none */
+    int64_t timeout_ms;
+};
+
+static int compose_begin(void *arg, struct state *state, struct record *record)
+{
+    (void)state;
+    const struct tombstone *tombstone = arg;
+    record->kind = RECORD_BEGIN;
+    record->run = tombstone->description.run;
+    record->save = tombstone->save;
+    record->timeout_ms = tombstone->timeout_ms;
+    return CKPT_OK;
+}
+
 /* It takes no generation that the run has yet to reach, so it fences nobody. */
 static int compose_tombstone(void *arg, struct state *state, struct record *record)
 {
-    const struct description *description = arg;
+    const struct tombstone *tombstone = arg;
+    const struct description *description = &tombstone->description;
     const struct run_state *run;
     TRY(state_read_run(&run, state, description->run));
-    if (run_find(run, description->summary.id))
-        return CKPT_OK;
-    record->kind = RECORD_COMMIT;
-    record->save = record->nonce;
+    bool is_open = state_find_open(state, tombstone->save);
+    if (uid_is_set(tombstone->save) && !is_open)
+        return fail(CKPT_ECONFLICT, "a cleanup or a removal has ended the copy meanwhile");
+    record->save = is_open ? tombstone->save : record->nonce;
     record->run = description->run;
+    if (run_find(run, description->summary.id)) {
+        record->kind = is_open ? RECORD_ABORT : RECORD_NONE;
+        return CKPT_OK;
+    }
+    record->kind = RECORD_COMMIT;
     record->description = *description;
     struct summary *summary = &record->description.summary;
     summary->new_bytes = 0;
@@ -89,5 +130,14 @@ static int compose_tombstone(void *arg, struct state *state, struct record *reco
 int tombstone_add(ckpt_store *store, const struct description *description,
                   const cancel_flag *cancel)
 {
-    return store_change(store, compose_tombstone, (void *)description, cancel);
+    struct tombstone tombstone = {.description = *description,
+                                  .timeout_ms = store->options.timeout_ms};
+    tombstone.description.summary.has_metadata_object = false;
+    if (*description->metadata && !store_is_dry(store)) {
+        TRY(random_fill(&tombstone.save, sizeof tombstone.save));
+        tombstone.save.bytes[0] = run_first_byte(description->run);
+        TRY(store_append(store, compose_begin, &tombstone, cancel));
+        TRY(metadata_put(&tombstone.description, store, tombstone.save, cancel));
+    }
+    return store_change(store, compose_tombstone, &tombstone, cancel);
 }

@@ -15,6 +15,12 @@ int mirror_link_read(const char **address, ckpt_store *store, const char *run, s
 /* Opens a mirror that the store names, with the store's own options. */
 int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address);
 
+/* Checks the flags of a removal. */
+int mirror_link_check_removal(unsigned flags);
+
+/* CKPT_EINVAL, for a removal that does not say what is to become of the copy in this mirror. */
+int mirror_link_refuse_removal(const char *run, const char *mirror);
+
 /* Adds a checkpoint that is removed at once, unless the store knows it. */
 int tombstone_add(ckpt_store *store, const struct description *description,
                   const cancel_flag *cancel);

@@ -1,11 +1,11 @@
 /* Showing a run's policy, and applying it on request. */
 #include "base/table.h"
 #include "engine/admin/stored_policy.h"
-#include "engine/state/refs.h"
 #include "engine/state/retention.h"
+#include "engine/state/run_patterns.h"
 #include "engine/store/change.h"
 
-/* A table about one run, or about all. */
+/* A table about the runs that a pattern matches. */
 struct run_table {
     ckpt_store *store;
     const char *run;
@@ -19,16 +19,14 @@ struct run_table {
 static int look_for_runs(void *arg, struct state *state)
 {
     struct run_table *table = arg;
-    struct run_state *run;
-    if (table->run) {
-        TRY(refs_find_run(&run, state, table->run));
-        return VEC_PUSH(&table->names, table->run);
+    struct matched_runs runs = {0};
+    int rc = runs_match(&runs, state, table->run);
+    for (size_t i = 0; rc == CKPT_OK && i < runs.count; i++) {
+        const char *name = arena_strdup(&table->arena, runs.items[i]->name);
+        rc = name ? VEC_PUSH(&table->names, name) : CKPT_ENOMEM;
     }
-    VEC_EACH (slot, &state->runs) {
-        const char *name = arena_strdup(&table->arena, (*slot)->run.name);
-        TRY(name ? VEC_PUSH(&table->names, name) : CKPT_ENOMEM);
-    }
-    return CKPT_OK;
+    VEC_FREE(&runs);
+    return rc;
 }
 
 static int tabulate(ckpt_table **table, struct run_table *run_table, const char *const *columns,

@@ -26,7 +26,9 @@ static int check_removable(const struct removal *removal, const struct state *st
                     resolved->run->name, summary->step);
     VEC_EACH (tag, &resolved->run->tags)
         if (uid_equal(tag->id, summary->id) && !(removal->flags & CKPT_REMOVE_TAGGED))
-            return fail(CKPT_ECONFLICT, "%s@%" PRId64 " is tagged \"%s\": delete the tag first",
+            return fail(CKPT_ECONFLICT,
+                        "%s@%" PRId64
+                        " is tagged \"%s\": delete the tag, or ask to remove tagged ones",
                         resolved->run->name, summary->step, tag->name);
     return CKPT_OK;
 }
@@ -99,10 +101,7 @@ static int remove_mirrored(struct removal here, const char *mirror_address)
     bool is_everywhere = here.flags & CKPT_REMOVE_EVERYWHERE;
     TRY(rc == CKPT_ENOTFOUND && is_everywhere ? CKPT_OK : rc);
     if (!is_everywhere)
-        return fail(CKPT_EINVAL,
-                    "the run is mirrored to %s, and a resume would find the checkpoint there: say "
-                    "--everywhere to remove both copies, or --local-only to keep that one",
-                    mirror_address);
+        return mirror_link_refuse_removal(refs_run_name(here.address).text, mirror_address);
     const struct list_item *item = here.found->checkpoints.items;
     if (item &&
         !(here.address = arena_format(&here.found->arena, "%s@%s", item->info.run, item->info.id)))
@@ -121,12 +120,9 @@ static int remove_mirrored(struct removal here, const char *mirror_address)
 
 int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
 {
-    const unsigned where = CKPT_REMOVE_EVERYWHERE | CKPT_REMOVE_LOCAL_ONLY;
-    TRY(flags_check(flags, CKPT_REMOVE_TAGGED | where));
+    TRY(mirror_link_check_removal(flags));
     TRY(store_check(store));
     REQUIRE(address);
-    if ((flags & where) == where)
-        return fail(CKPT_EINVAL, "a removal cannot be both everywhere and local only");
     struct removal removal = {.store = store, .address = address, .flags = flags};
     if (flags & CKPT_REMOVE_LOCAL_ONLY)
         return remove_from(removal);

@@ -72,7 +72,7 @@ static int compose_policy(void *arg, struct state *state, struct record *record)
 {
     const struct policy_update *update = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, state, update->run));
+    TRY((update->is_typed ? state_find_listed_run : state_find_run)(&run, state, update->run));
     TRY(!run && update->is_typed ? runs_refuse_pattern(state, update->run) : CKPT_OK);
     if (has_changed(update->seen, run))
         return CKPT_OK;

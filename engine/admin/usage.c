@@ -34,7 +34,7 @@ struct usage_scan {
     ckpt_store *store;
     struct arena arena;
     VEC(struct run_usage *) runs;
-    struct run_usage total;
+    struct run_usage total, erased; /* the second is what removed runs have left */
     struct run_usage *current;
     ckpt_list *checkpoints, *held_saves;
     struct map by_name, items, folders;
@@ -92,7 +92,8 @@ static int look_at_store(void *arg, struct state *state)
     TRY(state_open_all(state));
     VEC_EACH (slot, &state->runs) {
         const struct run_state *run = &(*slot)->run;
-        TRY(switch_to_run(scan, run->name));
+        scan->current = &scan->erased;
+        TRY((*slot)->is_erased ? CKPT_OK : switch_to_run(scan, run->name));
         VEC_EACH (checkpoint, &run->checkpoints)
             TRY(note_checkpoint(scan, run, checkpoint));
         VEC_EACH (attached, &run->attachments)
@@ -120,8 +121,8 @@ static int add_size(void *sum, const char *key, uint64_t size)
 /* Only under our own keys: a store may share its folder or bucket with other things. */
 static int sum_listed_sizes(struct usage_scan *scan)
 {
-    static const char *const prefixes[] = {KEY_MARKER,  KEY_LOG,    KEY_SNAPSHOTS,
-                                           KEY_SIGNALS, KEY_LEASES, CATALOG_FILE};
+    static const char *const prefixes[] = {KEY_MARKER, KEY_LOG,      KEY_SNAPSHOTS, KEY_SIGNALS,
+                                           KEY_LEASES, KEY_METADATA, CATALOG_FILE};
     struct storage *storage = scan->store->storage;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         TRY(storage_list(storage, prefixes[i], "", add_size, &scan->total.other, NULL));
@@ -309,6 +310,7 @@ static void add_usages(ckpt_table *table, struct usage_scan *scan)
         total->held += (*usage)->held;
         total->other += (*usage)->other;
     }
+    total->dead += scan->erased.dead;
     add_usage(table, total);
 }
 

@@ -201,9 +201,11 @@ static int encode_tensor(struct coder *coder, struct encoded *out, struct planes
         TRY(room ? room->claim(room->arg, &stored, raw_size + TIERED_SLACK_BYTES) : CKPT_OK);
         TRY(stored ? CKPT_OK : pages_reserve(&coder->frames, FRAMES_BYTES));
         stored = stored ? stored : coder->frames.data;
-        size_t size = tiered_encode(stored, &form, (ckpt_bytes){raw, raw_size}, coder->planes.data);
+        bool is_finite;
+        size_t size = tiered_encode(stored, &is_finite, &form, (ckpt_bytes){raw, raw_size},
+                                    coder->planes.data);
         if (size > 0) {
-            *out = (struct encoded){.codec = CODEC_TIERS};
+            *out = (struct encoded){.codec = CODEC_TIERS, .is_finite = is_finite};
             add_part(out, (ckpt_bytes){stored, size});
             return CKPT_OK;
         }

@@ -7,6 +7,7 @@
 
 #include <chunkpoint/backend.h>
 #include <chunkpoint/chunkpoint.h>
+#include <stdbool.h>
 
 enum codec_id {
     CODEC_RAW = 0,
@@ -34,6 +35,7 @@ struct encoded {
     size_t size;
     size_t part_count;
     ckpt_bytes parts[CODEC_MAX_PARTS];
+    bool is_finite; /* the coding happened to show that there is no NaN or infinity */
 };
 
 /* Where the stored form is to end up. A form that is made in one pass is written straight there,

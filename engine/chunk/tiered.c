@@ -56,8 +56,17 @@ static uint8_t *put_form(uint8_t *out, const struct tiered_form *form)
     return out;
 }
 
-static uint8_t *put_block(uint8_t *out, const struct plane_form *plane, uint8_t *bytes,
-                          size_t count, uint8_t *scratch)
+/* Whether the form itself can give a byte of all ones. Any other such byte escapes every tier. */
+static bool codes_all_ones(const struct plane_form *plane)
+{
+    bool does = is_plain(plane) || (plane->is_constant && plane->value == UINT8_MAX);
+    for (const struct tier *tier = plane->tiers; tier < plane->tiers + plane->depth; tier++)
+        does |= memchr(tier->values + 1, UINT8_MAX, (1U << tier->bits) - 1) != NULL;
+    return does;
+}
+
+static uint8_t *put_block(uint8_t *out, bool *is_finite, const struct plane_form *plane,
+                          uint8_t *bytes, size_t count, uint8_t *scratch)
 {
     const struct tier_kernel *kernel = tier_kernel_fastest();
     for (unsigned t = 0; t < plane->depth; t++) {
@@ -70,11 +79,13 @@ static uint8_t *put_block(uint8_t *out, const struct plane_form *plane, uint8_t 
         bytes = escaped;
         count = escapes;
     }
+    if (is_finite && memchr(bytes, UINT8_MAX, count))
+        *is_finite = false;
     return mempcpy(out, bytes, count);
 }
 
-size_t tiered_encode(uint8_t *stored, const struct tiered_form *form, ckpt_bytes raw,
-                     uint8_t *scratch)
+size_t tiered_encode(uint8_t *stored, bool *is_finite, const struct tiered_form *form,
+                     ckpt_bytes raw, uint8_t *scratch)
 {
     size_t width = form->layout.width, count = raw.size / width;
     const uint8_t *elements = raw.data;
@@ -83,6 +94,7 @@ size_t tiered_encode(uint8_t *stored, const struct tiered_form *form, ckpt_bytes
         planes[p] = is_plain(&form->planes[p]) ? out : plane_room(scratch, p);
         out += is_plain(&form->planes[p]) ? count : 0;
     }
+    *is_finite = form->layout.rotate && !codes_all_ones(&form->planes[width - 1]);
     out = mempcpy(out, elements + count * width, raw.size % width);
     for (size_t first = 0; first < count; first += TIERED_BLOCK) {
         size_t size = min_u64(count - first, TIERED_BLOCK);
@@ -92,7 +104,8 @@ size_t tiered_encode(uint8_t *stored, const struct tiered_form *form, ckpt_bytes
             if (is_plain(plane))
                 planes[p] += size;
             else if (!plane->is_constant)
-                out = put_block(out, plane, planes[p], size, scratch);
+                out = put_block(out, p == width - 1 ? is_finite : NULL, plane, planes[p], size,
+                                scratch);
             else if (planes[p][0] != plane->value || !bytes_are_constant(planes[p], size))
                 return 0;
             if (out >= stored + raw.size)

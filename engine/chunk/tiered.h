@@ -31,9 +31,9 @@ struct tiered_form {
 };
 
 /* Returns the stored size. It is 0 if that would be no less than the raw size, or if a plane is not
- * constant after all. */
-size_t tiered_encode(uint8_t *stored, const struct tiered_form *form, ckpt_bytes raw,
-                     uint8_t *scratch);
+ * constant after all. `*is_finite` is set if the layout is rotated and no exponent is all ones. */
+size_t tiered_encode(uint8_t *stored, bool *is_finite, const struct tiered_form *form,
+                     ckpt_bytes raw, uint8_t *scratch);
 
 /* `stored` is untrusted. Returns whether it is well formed. */
 bool tiered_decode(uint8_t *raw, size_t raw_size, ckpt_bytes stored, uint8_t *scratch);

@@ -314,6 +314,12 @@ const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_
                : NULL;
 }
 
+unsigned ckpt_checkpoint_has_nan(const ckpt_checkpoint *checkpoint, size_t index)
+{
+    return index < ckpt_checkpoint_count(checkpoint) &&
+           checkpoint->manifest.root.entries[index].has_nan;
+}
+
 const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                        const char *name, int32_t rank)
 {

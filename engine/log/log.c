@@ -256,6 +256,13 @@ int log_read_on(struct store_log *log, const cancel_flag *cancel)
     return rc;
 }
 
+int log_detach(struct store_log *log)
+{
+    TRY(log_read_on(log, NULL));
+    log->storage = NULL;
+    return CKPT_OK;
+}
+
 static int probe_to_end(struct store_log *log, const cancel_flag *cancel)
 {
     for (uint64_t known = 0; log->storage;) {
@@ -326,7 +333,7 @@ static int put_record(struct store_log *log, const struct record *record,
         TRY(sync_last(log, cancel));
     bool frees_space = record->kind == RECORD_REMOVE || record->kind == RECORD_ABORT ||
                        record->kind == RECORD_POLICY || record->kind == RECORD_RELEASE ||
-                       record->kind == RECORD_HOLD;
+                       record->kind == RECORD_HOLD || record->kind == RECORD_ERASE;
     struct object_key key = key_of_record(record->number);
     int rc = storage_put(log->storage, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);

@@ -27,6 +27,9 @@ int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_fl
 
 int log_read_on(struct store_log *log, const cancel_flag *cancel);
 
+/* Reads to the end, and keeps the log in memory from then on. Nobody else may be using it. */
+int log_detach(struct store_log *log);
+
 /* As log_look, but reads on only if the state is short of record `number`. */
 int log_look_from(struct store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);

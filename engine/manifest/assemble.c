@@ -2,12 +2,15 @@
  * contents of replicas, and their pieces must cover each entry exactly once. */
 #include "engine/manifest/assemble.h"
 
+#include "engine/tensor/nan.h"
+
 #include <inttypes.h>
 #include <string.h>
 
 struct joined_entry {
     ckpt_entry entry;
     uint32_t first_rank;
+    bool has_nan, may_have_nan;
     VEC(struct tile) tiles;
 };
 
@@ -51,11 +54,11 @@ static int find_or_add(struct joined_entry **out, struct assembly *assembly,
     return map_put(&assembly->by_name, key, size, added);
 }
 
-int assembly_add_region(struct assembly *assembly, uint32_t rank, const ckpt_entry *entry,
-                        const struct region *region)
+static int add_tile(struct joined_entry **out, struct assembly *assembly, uint32_t rank,
+                    const ckpt_entry *entry, const struct region *region)
 {
-    struct joined_entry *joined_entry;
-    TRY(find_or_add(&joined_entry, assembly, entry, rank));
+    TRY(find_or_add(out, assembly, entry, rank));
+    struct joined_entry *joined_entry = *out;
     TRY(entry_require_same_type(&joined_entry->entry, joined_entry->first_rank, entry, rank));
     struct tile added = {rank, *region};
     if (added.region.size == 0)
@@ -64,13 +67,32 @@ int assembly_add_region(struct assembly *assembly, uint32_t rank, const ckpt_ent
     return VEC_PUSH(&joined_entry->tiles, added);
 }
 
+int assembly_add_region(struct assembly *assembly, uint32_t rank, const ckpt_entry *entry,
+                        const struct region *region)
+{
+    return add_tile(&(struct joined_entry *){NULL}, assembly, rank, entry, region);
+}
+
+static int add_piece(struct assembly *assembly, uint32_t rank, const struct stored_piece *piece)
+{
+    struct joined_entry *entry;
+    TRY(add_tile(&entry, assembly, rank, &piece->entry, &piece->region));
+    for (size_t i = 0; dtype_has_nan(piece->entry.dtype) && i < piece->chunk_count; i++) {
+        entry->has_nan |= piece->chunks[i].nan == NAN_PRESENT;
+        entry->may_have_nan |= piece->chunks[i].nan == NAN_UNKNOWN;
+    }
+    return CKPT_OK;
+}
+
 int assembly_add_share(struct assembly *assembly, const struct root *share)
 {
     if (share->part_count != assembly->root.part_count)
         return fail(CKPT_ECORRUPT, "its shares disagree on the number of parts");
     for (const struct root_entry *entry = share->entries;
          entry < share->entries + share->entry_count; entry++) {
-        TRY(assembly_add_region(assembly, 0, &entry->entry, &(struct region){0}));
+        struct joined_entry *joined;
+        TRY(add_tile(&joined, assembly, 0, &entry->entry, &(struct region){0}));
+        joined->has_nan |= entry->has_nan;
         for (const struct tile *tile = entry->tiles; tile < entry->tiles + entry->tile_count;
              tile++)
             TRY(assembly_add_region(assembly, tile->rank, &entry->entry, &tile->region));
@@ -126,7 +148,7 @@ static int add_part(struct assembly *assembly, uint32_t rank, const struct part 
         TRY(assembly_add_replica(assembly, rank, &part->replicas[i]));
     assembly->balance += part->balance;
     for (size_t i = 0; i < part->piece_count; i++) {
-        TRY(assembly_add_region(assembly, rank, &part->pieces[i].entry, &part->pieces[i].region));
+        TRY(add_piece(assembly, rank, &part->pieces[i]));
         extend_reach(&assembly->root.description.summary, &part->pieces[i]);
     }
     for (size_t i = 0; i < part->pack_count; i++)
@@ -169,7 +191,8 @@ static int finish_tiles(struct root_entry *out, struct assembly *assembly,
     TRY(buffer_status(key));
     *out = (struct root_entry){.entry = entry->entry,
                                .tiles = map_get(tilings, key->data, key->size),
-                               .tile_count = entry->tiles.count};
+                               .tile_count = entry->tiles.count,
+                               .has_nan = entry->has_nan};
     if (out->tiles)
         return CKPT_OK;
     if (!summary_is_share(&assembly->root.description.summary))
@@ -177,6 +200,18 @@ static int finish_tiles(struct root_entry *out, struct assembly *assembly,
     out->tiles = arena_copy(&assembly->root.arena, entry->tiles.items,
                             out->tile_count * sizeof(struct tile));
     return out->tiles ? map_put(tilings, key->data, key->size, out->tiles) : CKPT_ENOMEM;
+}
+
+static int note_nans(struct assembly *assembly)
+{
+    struct nan_note *note = &assembly->root.description.summary.nans;
+    *note = (struct nan_note){.is_known = true};
+    VEC_EACH (entry, &assembly->entries) {
+        note->is_known &= !(*entry)->may_have_nan;
+        if ((*entry)->has_nan)
+            TRY(nan_note_add(note, (*entry)->entry.name, &assembly->root.arena));
+    }
+    return CKPT_OK;
 }
 
 int assembly_finish(struct assembly *assembly)
@@ -197,6 +232,7 @@ int assembly_finish(struct assembly *assembly)
     map_free(&tilings);
     buffer_free(&key);
     TRY(rc);
+    TRY(note_nans(assembly));
     if (summary_is_share(summary))
         summary->share.balance = assembly->balance;
     else

@@ -94,6 +94,7 @@ void chunk_point_to(struct chunk *chunk, const struct chunk *same)
     *chunk = *same;
     chunk->sha256 = chunk_has_sha256(&own) ? own.sha256 : chunk->sha256;
     chunk->id = uid_is_set(own.id) ? own.id : chunk->id;
+    chunk->nan = own.nan != NAN_UNKNOWN ? own.nan : chunk->nan;
     chunk->is_delta = own.is_delta;
 }
 

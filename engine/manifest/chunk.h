@@ -14,6 +14,12 @@ enum {
     CHAIN_MOST_LINKS = 64
 };
 
+enum chunk_nan {
+    NAN_UNKNOWN,
+    NAN_ABSENT,
+    NAN_PRESENT
+};
+
 struct chunk {
     struct sha256 sha256;  /* of the raw bytes, or zero */
     struct checksum check; /* likewise, and always there */
@@ -22,8 +28,9 @@ struct chunk {
     uint32_t codec;
     uint32_t offset, stored_size;
     struct pack_ref pack;
+    uint8_t nan;   /* an enum chunk_nan, for the dtype of its piece */
     bool is_delta; /* it is a link of a chain, and not the first */
-    /* If it is stored as this, it has only a checksum and a raw size beside. */
+    /* If it is stored as this, it has only a checksum, a raw size and `nan` beside. */
     struct chain *chain;
 };
 

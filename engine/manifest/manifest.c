@@ -51,8 +51,10 @@ static void encode_piece(struct buffer *out, const struct stored_piece *piece,
     region_encode(out, &piece->entry, &piece->region);
     buffer_put_varint(out, piece->is_frozen);
     buffer_put_varint(out, piece->chunk_count);
-    for (size_t i = 0; i < piece->chunk_count; i++)
+    for (size_t i = 0; i < piece->chunk_count; i++) {
         encode_chunk(out, &piece->chunks[i], packs);
+        buffer_put_varint(out, piece->chunks[i].nan);
+    }
 }
 
 int part_encode(struct buffer *out, struct part *part)
@@ -137,6 +139,8 @@ static void decode_piece(struct cursor *in, struct stored_piece *piece, struct p
     uint64_t covered = 0;
     for (size_t i = 0; i < piece->chunk_count && in->status == CKPT_OK; i++) {
         decode_chunk(in, &piece->chunks[i], part);
+        piece->chunks[i].nan =
+            in->version == 1 ? NAN_UNKNOWN : (uint8_t)cursor_varint(in, NAN_PRESENT);
         covered += piece->chunks[i].raw_size;
     }
     cursor_require(in, covered == piece->region.size);
@@ -246,6 +250,7 @@ int root_encode(struct buffer *out, const struct root *root)
     int rc = CKPT_OK;
     for (size_t i = 0; rc == CKPT_OK && i < root->entry_count; i++) {
         entry_encode(out, &root->entries[i].entry);
+        buffer_put_varint(out, root->entries[i].has_nan);
         rc = encode_tiles(out, root, &root->entries[i], &spelled);
     }
     map_free(&spelled);
@@ -316,6 +321,7 @@ int root_decode(struct root *out, const struct buffer *object)
     out->entries = cursor_array(&in, &out->entry_count, 6, &out->arena, sizeof *out->entries);
     for (size_t i = 0; i < out->entry_count && in.status == CKPT_OK; i++) {
         entry_decode(&in, &out->entries[i].entry, &out->arena);
+        out->entries[i].has_nan = in.version != 1 && cursor_varint(&in, 1);
         if (cursor_require(&in,
                            i == 0 || entry_compare(&out->entries[i - 1], &out->entries[i]) < 0))
             decode_tiles(&in, out, i);

@@ -68,6 +68,7 @@ struct root_entry {
     ckpt_entry entry;
     const struct tile *tiles;
     size_t tile_count;
+    bool has_nan;
     uint64_t longest_span; /* of a tile, from its first byte to its last; set by decoding */
 };
 

@@ -200,6 +200,8 @@ int summary_copy(struct summary *out, const struct summary *summary, struct aren
     out->attachment = *summary->attachment ? arena_strdup(arena, summary->attachment) : "";
     if (!out->base_run || !out->attachment)
         return CKPT_ENOMEM;
+    out->nans = (struct nan_note){0};
+    TRY(nan_note_merge(&out->nans, &summary->nans, arena));
     return metrics_merge(&out->metrics, summary->metrics, arena);
 }
 
@@ -215,7 +217,9 @@ enum {
     IS_LATE = 1 << 8,
     IS_SHARE = 1 << 9,
     HAS_REACH = 1 << 10,
-    ALL_FLAGS = (1 << 11) - 1
+    HAS_METADATA_OBJECT = 1 << 11,
+    HAS_NAN_NOTE = 1 << 12,
+    ALL_FLAGS = (1 << 13) - 1
 };
 
 void summary_encode(struct buffer *out, const struct summary *summary)
@@ -227,7 +231,9 @@ void summary_encode(struct buffer *out, const struct summary *summary)
         (uid_is_set(summary->fuller) ? HAS_FULLER : 0) | (summary->revision ? HAS_REVISION : 0) |
         (summary->claims_at_commit ? CLAIMS : 0) | (uid_is_set(summary->claim) ? HAS_CLAIM : 0) |
         (summary->is_late ? IS_LATE : 0) | (summary_is_share(summary) ? IS_SHARE : 0) |
-        (summary->reach ? HAS_REACH : 0);
+        (summary->reach ? HAS_REACH : 0) |
+        (summary->has_metadata_object ? HAS_METADATA_OBJECT : 0) |
+        (summary->nans.is_known ? HAS_NAN_NOTE : 0);
     buffer_put(out, &summary->id, sizeof summary->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -252,6 +258,8 @@ void summary_encode(struct buffer *out, const struct summary *summary)
     }
     if (flags & HAS_REACH)
         buffer_put_varint(out, summary->reach);
+    if (flags & HAS_NAN_NOTE)
+        nan_note_encode(out, &summary->nans);
     buffer_put_text(out, summary->attachment);
     buffer_put_varint(out, (uint64_t)summary->step);
     buffer_put_varint(out, summary->generation);
@@ -279,6 +287,7 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
     summary->best_only = flags & IS_BEST_ONLY;
     summary->claims_at_commit = flags & CLAIMS;
     summary->is_late = flags & IS_LATE;
+    summary->has_metadata_object = flags & HAS_METADATA_OBJECT;
     if (flags & HAS_PARENT)
         cursor_get(in, &summary->parent, sizeof summary->parent);
     if (flags & HAS_BASE) {
@@ -297,6 +306,8 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
         decode_share(in, &summary->share);
     if (flags & HAS_REACH)
         summary->reach = cursor_varint(in, UINT64_MAX);
+    if (flags & HAS_NAN_NOTE)
+        summary->nans = nan_note_decode(in, arena);
     summary->attachment = cursor_text(in, arena);
     summary->step = (int64_t)cursor_varint(in, INT64_MAX);
     summary->generation = cursor_varint(in, INT64_MAX);

@@ -3,6 +3,7 @@
 #ifndef ENGINE_MANIFEST_SUMMARY_H
 #define ENGINE_MANIFEST_SUMMARY_H
 
+#include "engine/manifest/nan_note.h"
 #include "engine/object/ids.h"
 
 struct metric_set {
@@ -39,12 +40,14 @@ struct summary {
     uint32_t revision; /* how many checkpoints of this generation and step came before it */
     uint32_t world_size;
     bool best_only;
-    bool claims_at_commit; /* its generation, so its beginning has fenced nobody */
-    bool is_late;          /* a drain or a later job sent it to this mirror */
+    bool claims_at_commit;    /* its generation, so its beginning has fenced nobody */
+    bool is_late;             /* a drain or a later job sent it to this mirror */
+    bool has_metadata_object; /* otherwise its commit record has any metadata, as in format 1 */
     int64_t created_ms;
     uint64_t logical_bytes, new_bytes;
     /* A checkpoint at least this many steps earlier shares none of its chains. 0 if it has none. */
     uint64_t reach;
+    struct nan_note nans;
     struct metric_set metrics;
 };
 

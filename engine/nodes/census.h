@@ -15,6 +15,7 @@ struct census_save {
     /* Afterwards, on rank 0. */
     bool is_whole, is_balanced;
     uint64_t new_bytes, reach;
+    struct nan_note nans;
     struct metric_set metrics; /* with those that it was given meanwhile */
 
     /* Called on rank 0 once its history has the rest, to commit the save there. */

@@ -63,6 +63,7 @@ static int compose_held(struct record *record, struct convergence *convergence,
     record->kind = RECORD_COMMIT;
     record->save = first->references.save;
     record->description = item->description;
+    record->description.metadata = "";
     record->description.summary = first->summary;
     record->description.summary.metrics = item->description.summary.metrics;
     record->root = first->root;

@@ -10,6 +10,7 @@ struct counted_checkpoint {
     bool *found; /* by share */
     uint32_t found_count;
     uint64_t balance, new_bytes, reach;
+    struct nan_note nans;
 };
 
 /* Who has a tag. Of two moves the later wins, and in any other tie the later checkpoint. */
@@ -58,7 +59,7 @@ static int count_share(struct tally *tally, struct counted_checkpoint *counted,
     counted->balance += share.balance;
     counted->new_bytes += summary->new_bytes;
     counted->reach = max_u64(counted->reach, summary->reach);
-    return CKPT_OK;
+    return nan_note_merge(&counted->nans, &summary->nans, &tally->arena);
 }
 
 static int merge_metrics(const struct counting *counting, struct summary *merged,
@@ -313,6 +314,7 @@ static int list_merged(struct history_report *merged, const struct counting *cou
             continue;
         summary->new_bytes = (*counted)->found ? (*counted)->new_bytes : summary->new_bytes;
         summary->reach = max_u64(summary->reach, (*counted)->reach);
+        summary->nans = (*counted)->found ? (*counted)->nans : summary->nans;
         if (is_whole(*counted) || !(*counted)->exists)
             summary->share = (struct node_share){0};
         TRY(VEC_PUSH(&merged->items, item));
@@ -332,6 +334,7 @@ static void describe_save(struct census_save *save, const struct tally *tally)
     save->is_balanced = counted->balance == 0;
     save->new_bytes = counted->new_bytes;
     save->reach = counted->reach;
+    save->nans = counted->nans;
     save->metrics = counted->item.description.summary.metrics;
 }
 

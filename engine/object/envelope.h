@@ -22,6 +22,7 @@ enum object_kind {
     OBJECT_ROOT = 'R',
     OBJECT_PART = 'P',
     OBJECT_PACK_INDEX = 'I',
+    OBJECT_METADATA = 'D',
     OBJECT_SIGNAL = 'G',
     OBJECT_HEARTBEAT = 'H'
 };

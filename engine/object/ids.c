@@ -193,6 +193,23 @@ struct object_key key_of_signal(struct uid save, const char *name)
     return key;
 }
 
+struct object_key key_of_run_metadata(const char *run)
+{
+    struct checksum sum = checksum_of(run, strlen(run));
+    struct uid name;
+    memcpy(&name, &sum, sizeof name);
+    struct object_key key;
+    snprintf(key.text, sizeof key.text, KEY_METADATA "%s/", uid_hex(name).text);
+    return key;
+}
+
+struct object_key key_of_metadata(const char *run, struct uid save)
+{
+    struct object_key key = key_of_run_metadata(run);
+    memcpy(key.text + strlen(key.text), uid_hex(save).text, CKPT_ID_SIZE);
+    return key;
+}
+
 struct object_key key_of_run_saves(const char *run)
 {
     struct object_key key;

@@ -88,6 +88,7 @@ struct object_key {
 #define KEY_LOG "log/"
 #define KEY_SNAPSHOTS "snapshots/"
 #define KEY_SAVES "saves/"
+#define KEY_METADATA "metadata/"
 #define KEY_SIGNALS "signals/"
 #define KEY_LEASES "leases/"
 
@@ -104,6 +105,8 @@ struct object_key key_of_part(struct uid save, uint32_t rank);
 struct object_key key_of_pack(struct pack_id pack);
 struct object_key key_of_heartbeat(struct uid save, int64_t wall_ms);
 struct object_key key_of_signal(struct uid save, const char *name);
+struct object_key key_of_metadata(const char *run, struct uid save);
+struct object_key key_of_run_metadata(const char *run); /* the prefix of those */
 
 /* The prefix that they share with a few others. */
 struct object_key key_of_run_saves(const char *run);

@@ -25,8 +25,8 @@ static bool is_likely_base(const struct encoder *encoder, const struct planned_c
            ckpt_dtype_bits(planned->from->entry.dtype) <= 16;
 }
 
-static int pack_chunk(struct encoder *encoder, const struct planned_chunk *planned,
-                      const uint8_t *raw, struct scratch *scratch)
+static int pack_chunk(struct encoder *encoder, struct planned_chunk *planned, const uint8_t *raw,
+                      struct scratch *scratch)
 {
     struct chunk *chunk = planned->chunk;
     const ckpt_entry *entry = &planned->from->entry;
@@ -38,10 +38,11 @@ static int pack_chunk(struct encoder *encoder, const struct planned_chunk *plann
     if (!encoder->compress)
         return packer_add(
             encoder->packer, chunk,
-            &(struct encoded){CODEC_RAW, chunk->raw_size, 1, {{raw, chunk->raw_size}}}, pack_class);
+            &(struct encoded){CODEC_RAW, chunk->raw_size, 1, {{raw, chunk->raw_size}}, false},
+            pack_class);
     struct coder *coder;
     TRY(scratch_coder(&coder, scratch));
-    return packer_encode(encoder->packer, chunk, coder,
+    return packer_encode(&planned->is_finite, encoder->packer, chunk, coder,
                          entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE, raw,
                          pack_class);
 }
@@ -66,20 +67,13 @@ static int store_once(struct encoder *encoder, struct planned_chunk *planned, co
     return planned->twin ? CKPT_OK : pack_chunk(encoder, planned, raw, scratch);
 }
 
-static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
-                        struct scratch *scratch)
+static int place_chunk(struct encoder *encoder, struct planned_chunk *planned, const uint8_t *raw,
+                       struct scratch *scratch)
 {
     struct chunk *chunk = planned->chunk;
-    if (planned->placed || (planned->hashed && !planned->own))
-        return CKPT_OK;
-    const uint8_t *raw;
-    TRY(raw_bytes(&raw, planned, scratch));
-    if (!planned->hashed)
-        chunk->check = checksum_of(raw, chunk->raw_size);
-    const ckpt_entry *entry = &planned->from->entry;
-    planned->placed = planned->own && reuse_suits(entry, chunk) &&
+    planned->placed = reuse_suits(&planned->from->entry, chunk) &&
                       dedup_recall(encoder->dedup, chunk, planned_position(planned));
-    if (planned->placed || !planned->own)
+    if (planned->placed)
         return CKPT_OK;
     TRY(encoder->makes_deltas
             ? deltas_encode(encoder->dedup, encoder->packer, planned, raw, scratch)
@@ -90,6 +84,22 @@ static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
     int rc = store_once(encoder, planned, raw, scratch);
     twins_settle(&encoder->twins, planned);
     return rc;
+}
+
+static int encode_chunk(struct encoder *encoder, struct planned_chunk *planned,
+                        struct scratch *scratch)
+{
+    if (planned->placed || (planned->hashed && !planned->own))
+        return CKPT_OK;
+    const uint8_t *raw;
+    TRY(raw_bytes(&raw, planned, scratch));
+    if (!planned->hashed)
+        planned->chunk->check = checksum_of(raw, planned->chunk->raw_size);
+    if (!planned->own)
+        return CKPT_OK;
+    TRY(place_chunk(encoder, planned, raw, scratch));
+    planned_note_nan(planned, raw);
+    return CKPT_OK;
 }
 
 static int encode_batch(void *arg, unsigned worker, size_t index)
@@ -162,7 +172,7 @@ static int take_moved(void *arg, const struct fetch *fetch, const uint8_t *store
 static int replace_damaged(void *arg, const struct fetch *fetch, struct location location)
 {
     struct encoder *encoder = arg;
-    const struct planned_chunk *planned = fetch->context;
+    struct planned_chunk *planned = fetch->context;
     TRY(reuse_note_damage(&encoder->dedup->reuse, location));
     if (encoder->stage || planned->chunk->chain)
         return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&planned->from->entry).text,

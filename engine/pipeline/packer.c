@@ -279,13 +279,14 @@ static int claim_end(void *arg, uint8_t **bytes, size_t size)
     return rc;
 }
 
-int packer_encode(struct packer *packer, struct chunk *chunk, struct coder *coder, ckpt_dtype dtype,
-                  const uint8_t *raw, enum pack_class pack_class)
+int packer_encode(bool *is_finite, struct packer *packer, struct chunk *chunk, struct coder *coder,
+                  ckpt_dtype dtype, const uint8_t *raw, enum pack_class pack_class)
 {
     struct claim claim = {.packer = packer, .pack_class = pack_class};
     struct encoded encoded;
     int rc = coder_encode(coder, &encoded, dtype, raw, chunk->raw_size,
                           &(struct coder_room){claim_end, &claim});
+    *is_finite = rc == CKPT_OK && encoded.is_finite;
     if (!claim.pack)
         return rc == CKPT_OK ? packer_add(packer, chunk, &encoded, pack_class) : rc;
     pthread_mutex_lock(&packer->writers.lock);
@@ -300,8 +301,11 @@ int packer_encode(struct packer *packer, struct chunk *chunk, struct coder *code
 int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,
                       const uint8_t *stored, enum pack_class pack_class)
 {
-    struct encoded encoded = {
-        (enum codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
+    struct encoded encoded = {(enum codec_id)source->codec,
+                              source->stored_size,
+                              1,
+                              {{stored, source->stored_size}},
+                              false};
     return packer_add(packer, chunk, &encoded, pack_class);
 }
 

@@ -32,8 +32,8 @@ int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded 
                enum pack_class pack_class);
 
 /* Encodes a chunk and adds it. */
-int packer_encode(struct packer *packer, struct chunk *chunk, struct coder *coder, ckpt_dtype dtype,
-                  const uint8_t *raw, enum pack_class pack_class);
+int packer_encode(bool *is_finite, struct packer *packer, struct chunk *chunk, struct coder *coder,
+                  ckpt_dtype dtype, const uint8_t *raw, enum pack_class pack_class);
 
 /* Adds the stored bytes of a chunk that `source` describes. */
 int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,

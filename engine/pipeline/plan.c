@@ -2,6 +2,7 @@
 #include "engine/pipeline/plan.h"
 
 #include "base/map.h"
+#include "engine/tensor/nan.h"
 
 #include <string.h>
 
@@ -236,6 +237,17 @@ static uint64_t balance_of(const struct source *source, const struct replica *re
     return term - (source->holders.index == 0 ? term * source->holders.count : 0);
 }
 
+void planned_note_nan(struct planned_chunk *planned, const uint8_t *raw)
+{
+    const struct chunk *chunk = planned->chunk;
+    if (planned->placed && chunk->nan != NAN_UNKNOWN)
+        planned->nan = chunk->nan;
+    else if (!planned->is_finite && nan_find(planned->from->entry.dtype, raw, chunk->raw_size))
+        planned->nan = NAN_PRESENT;
+    else
+        planned->nan = NAN_ABSENT;
+}
+
 int plan_list(struct part *part, struct plan *plan)
 {
     VEC_EACH (planned, &plan->chunks)
@@ -247,6 +259,8 @@ int plan_list(struct part *part, struct plan *plan)
         VEC_EACH (planned, &plan->chunks)
             if (planned->twin)
                 chunk_point_to(planned->chunk, planned->twin);
+    VEC_EACH (planned, &plan->chunks)
+        planned->chunk->nan = planned->nan;
     part->pieces = arena_alloc(&plan->arena, plan->sources.count, sizeof *part->pieces);
     part->replicas = arena_alloc(&plan->arena, plan->sources.count, sizeof *part->replicas);
     if (!part->pieces || !part->replicas)

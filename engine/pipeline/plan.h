@@ -43,6 +43,8 @@ struct planned_chunk {
     bool has_moved;     /* it, or its base, out of a pack that may not be reused */
     bool is_dense;      /* the capture saw too many changes for a delta */
     bool is_chained;    /* its last link is this save's */
+    bool is_finite;     /* as its coding showed */
+    uint8_t nan;        /* for `chunk`, once that is placed */
     ckpt_bytes delta;   /* if the capture made one */
     uint32_t staged_at; /* within its batch's room in the ring, or in the window */
     const uint8_t *staged; /* its bytes, once captured */
@@ -56,6 +58,9 @@ static inline struct checksum planned_position(const struct planned_chunk *plann
 {
     return chunk_position(&planned->from->entry, &planned->from->region, planned->local);
 }
+
+/* Sets `nan`. It reads the bytes only if neither the chunk cache nor the coding has told. */
+void planned_note_nan(struct planned_chunk *planned, const uint8_t *raw);
 
 /* The unit of work for a thread: chunks that follow each other, up to BATCH_BYTES. */
 struct batch {

@@ -174,8 +174,10 @@ static int capture_chunk(struct capture *capture, unsigned worker, size_t index,
             return CKPT_OK;
         planned->placed = dedup_recall(dedup, planned->chunk, planned_position(planned));
         note_hashed(change_run, size, !planned->placed);
-        if (planned->placed)
+        if (planned->placed) {
+            planned_note_nan(planned, direct);
             return CKPT_OK;
+        }
     }
     uint8_t *room = stage_place(stage, index, planned);
     if (capture->has_bases && direct && deltas_suit(planned) &&

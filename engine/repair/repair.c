@@ -53,7 +53,7 @@ static int look_for_commits(void *arg, struct state *state)
 {
     TRY(state_open_all(state));
     VEC_EACH (slot, &state->runs)
-        *(bool *)arg |= (*slot)->run.checkpoints.count > 0;
+        *(bool *)arg |= (*slot)->run.checkpoints.count > 0 || (*slot)->run.erased_at != 0;
     return CKPT_OK;
 }
 

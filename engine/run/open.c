@@ -476,6 +476,8 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     int rc = connect_ranks(opened, &settings);
     if (rc == CKPT_OK)
         rc = join_ranks(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK)
+        rc = run_follow_removal(opened);
     if (rc == CKPT_OK && run_has_nodes(opened))
         rc = census_take_afresh(&opened->nodes);
     if (rc == CKPT_OK)

@@ -3,6 +3,7 @@
 #include "engine/run/open_mirror.h"
 
 #include "engine/admin/mirror_link.h"
+#include "engine/admin/remove_run.h"
 #include "engine/ranks/signals.h"
 #include "engine/sync/run_identity.h"
 
@@ -141,6 +142,15 @@ static int read_options(struct policy *policy, bool has_rules, ckpt_run *run,
     TRY(policy_copy(policy, options->mirror_rules, options->mirror_rule_count, &run->arena));
     run->mirror_store = store_retain(options->mirror);
     return check_node(run);
+}
+
+int run_follow_removal(ckpt_run *run)
+{
+    bool looks = run->options.mirror && run_leads_store(run) && !run_is_blind(run);
+    int rc = looks ? remove_run_after_mirror(&(bool){false}, run->store, run->options.mirror,
+                                             run->name, NULL)
+                   : CKPT_OK;
+    return group_agree(&run->group, rc);
 }
 
 int run_open_mirror(ckpt_run *run, const ckpt_run_options *options)

@@ -39,6 +39,7 @@ static int compose_commit(void *arg, struct state *state, struct record *record)
     record->description.metadata = "";
     record->description.summary.new_bytes = settling->save.new_bytes;
     record->description.summary.reach = settling->save.reach;
+    record->description.summary.nans = settling->save.nans;
     record->description.summary.metrics = settling->save.metrics;
     return admit_commit(request, state, record);
 }

@@ -2,8 +2,8 @@
  * more, once a newer generation has taken over its run. */
 #include "engine/state/admission.h"
 
-#include "engine/state/refs.h"
 #include "engine/state/retention.h"
+#include "engine/state/run_patterns.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -29,8 +29,17 @@ static uint64_t granted_generation(const struct save_request *request)
     return uid_equal(request->mirrored.claim, request->job.claim) ? request->mirrored.granted : 0;
 }
 
+static int fail_erased(const struct run_state *run)
+{
+    return fail(CKPT_ECONFLICT, "run \"%s\" has been removed meanwhile", run->name);
+}
+
 static int fail_superseded(const struct save_request *request, const struct run_state *run)
 {
+    uint64_t granted = granted_generation(request);
+    if (request->job.generation < run->erased_generation ||
+        (granted != 0 && granted < request->mirrored.erased_generation))
+        return fail_erased(run);
     if (has_yielded(request))
         return fail(CKPT_ECONFLICT,
                     "another job took over run \"%s\" in the mirror before this one reached it, so "
@@ -222,12 +231,16 @@ int admit_begin(struct save_request *request, struct state *state, struct record
     } else if (request->purpose == SAVE_FOR_SHARE) {
         TRY(admit_share(request, run, record));
     } else if (request->purpose == SAVE_FOR_IMPORT) {
+        TRY(runs_refuse_pattern(state, run->name));
         TRY(check_step_is_free(request, run));
         request->description.summary.generation = run->generation;
         place_in_history(request, run);
     } else if (request->purpose == SAVE_FOR_REPAIR) {
         TRY(check_still_held(request, run));
     }
+    if (request->purpose == SAVE_FOR_COPY && request->mirrored.number != 0 &&
+        run->erased_at > request->mirrored.number)
+        return fail_erased(run);
     request->is_needless = request->purpose == SAVE_FOR_COPY && is_there(request, run);
     if (request->is_needless)
         return CKPT_OK;
@@ -295,6 +308,8 @@ static int fail_not_open(const struct save_request *request, const struct run_st
 {
     if (run && is_superseded(request, run))
         return fail_superseded(request, run);
+    if (run && run->erased_at != 0 && run->checkpoints.count == 0)
+        return fail_erased(run);
     return fail(CKPT_ECONFLICT,
                 "the save was aborted by a cleanup, a repair or another rank, which "
                 "took its writer for dead; or the store was replaced");

@@ -42,7 +42,7 @@ struct policy_request {
 /* The run as its mirror was last seen to have it. */
 struct mirrored_run {
     uint64_t number; /* of the log's last record */
-    uint64_t generation;
+    uint64_t generation, erased_generation;
     bool has_checkpoints;
     int64_t latest_step;
     struct uid latest; /* for a copy */

@@ -64,6 +64,25 @@ static int find_before_non_finite(struct fallbacks *out, const struct run_histor
     return CKPT_OK;
 }
 
+/* NaN spreads over several saves, which is one rise. Some states hold NaN on purpose from some step
+ * on, so the last rise counts as well as the first. */
+static void find_before_nan(struct fallbacks *out, const struct run_history *history)
+{
+    uint64_t fewest_later = UINT64_MAX;
+    bool is_rising = false;
+    struct uid *found = &out->before_nan[0];
+    for (size_t i = history->count; i-- > 0;) {
+        const struct summary *summary = history->items[i].summary;
+        bool rises = summary->nans.count < fewest_later && fewest_later != UINT64_MAX;
+        if (rises)
+            *found = summary->id;
+        else if (is_rising)
+            found = &out->before_nan[1];
+        is_rising = rises;
+        fewest_later = min_u64(fewest_later, summary->nans.count);
+    }
+}
+
 static bool existed_for(const struct past_checkpoint *earlier, const struct past_checkpoint *later)
 {
     return earlier->until == 0 || earlier->until >= later->since;
@@ -112,6 +131,7 @@ int fallbacks_find(struct fallbacks *out, const struct run_history *history)
                               .before_fewer_parts = find_before_fewer_parts(history)};
     VEC_EACH (checkpoint, history)
         out->diverged = checkpoint->has_diverged ? checkpoint->summary->id : out->diverged;
+    find_before_nan(out, history);
     struct metric_trends trends = {0};
     int rc = has_non_finite(history) ? find_before_non_finite(out, history, &trends) : CKPT_OK;
     VEC_FREE(&trends.all);

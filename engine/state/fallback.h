@@ -1,6 +1,6 @@
 /* Fallbacks: checkpoints that every retention policy keeps while newer ones look worse, because a
- * metric turned NaN, the run was rolled back, later saves lack some of the state, or two jobs went
- * different ways.
+ * metric or a tensor turned NaN, the run was rolled back, later saves lack some of the state, or
+ * two jobs went different ways.
  *
  * They are found in the run's whole history, removed checkpoints included. So one that a person
  * removes is still the one that is found, and no older checkpoint takes its place. */
@@ -24,7 +24,9 @@ struct run_history {
 /* An id for each cause, or none. */
 struct fallbacks {
     struct uid before_non_finite; /* a metric has turned NaN or infinite, and has stayed so */
-    struct uid before_rollback;   /* the run went back, and has yet to pass this step */
+    struct uid
+        before_nan[2]; /* more tensors have held NaN ever since: the first and the last time */
+    struct uid before_rollback; /* the run went back, and has yet to pass this step */
     struct uid before_fewer_parts;
     struct uid diverged; /* the end of a line that the mirror has not gone on with */
     const char *metric;  /* the one that is not finite */

@@ -26,7 +26,9 @@ int record_add_id(struct record *record, struct uid id)
 static void encode_manifest(struct buffer *out, const struct record *record)
 {
     buffer_put(out, &record->save, sizeof record->save);
-    description_encode(out, &record->description);
+    struct description description = record->description;
+    description.metadata = description.summary.has_metadata_object ? "" : description.metadata;
+    description_encode(out, &description);
     buffer_put_varint(out, record->root.size);
     buffer_put(out, &record->root.check, sizeof record->root.check);
     packs_encode_as(out, record->packs, record->pack_count, record->first_version);
@@ -37,6 +39,12 @@ static void encode_optional_policy(struct buffer *out, bool present, struct poli
     buffer_put_varint(out, present);
     if (present)
         policy_encode(out, policy);
+}
+
+static void encode_ids(struct buffer *out, const struct uid *ids, size_t count)
+{
+    buffer_put_varint(out, count);
+    buffer_put(out, ids, count * sizeof *ids);
 }
 
 static void encode_body(struct buffer *out, const struct record *record)
@@ -58,8 +66,12 @@ static void encode_body(struct buffer *out, const struct record *record)
         if (record->first_version)
             break;
         encode_optional_policy(out, record->notes_job_policy, record->job_policy);
-        buffer_put_varint(out, record->superseded_count);
-        buffer_put(out, record->superseded, record->superseded_count * sizeof(struct uid));
+        encode_ids(out, record->superseded, record->superseded_count);
+        break;
+    case RECORD_ERASE:
+        encode_ids(out, record->superseded, record->superseded_count);
+        encode_ids(out, record->lineages, record->lineage_count);
+        buffer_put_varint(out, record->discards);
         break;
     case RECORD_HOLD:
         encode_manifest(out, record);
@@ -114,8 +126,7 @@ int record_encode(struct buffer *out, const struct record *record)
     buffer_put_varint(out, (uint64_t)record->time_ms);
     buffer_put_varint(out, record->kind);
     buffer_put_text(out, record->run);
-    buffer_put_varint(out, record->id_count);
-    buffer_put(out, record->ids, record->id_count * sizeof(struct uid));
+    encode_ids(out, record->ids, record->id_count);
     encode_body(out, record);
     return envelope_seal(out);
 }
@@ -225,6 +236,11 @@ static void decode_body(struct cursor *in, struct record *out)
         break;
     case RECORD_REMOVE:
         out->discards = in->version != 1 && cursor_varint(in, 1);
+        break;
+    case RECORD_ERASE:
+        out->superseded = decode_ids(in, &out->superseded_count, &out->arena);
+        out->lineages = decode_ids(in, &out->lineage_count, &out->arena);
+        out->discards = cursor_varint(in, 1);
         break;
     case RECORD_MIRROR:
         out->mirror = cursor_text(in, &out->arena);

@@ -23,7 +23,8 @@ enum record_kind {
     RECORD_HOLD = 11,    /* keeps `save`, which has a root and no outcome from its writer */
     RECORD_CLEAR = 12,   /* undoes a damage record, for `damaged` and the checkpoints in `ids` */
     RECORD_MIRROR = 13, /* names the run's mirror, and marks the checkpoints in `ids` as diverged */
-    RECORD_SKIPPED = 14 /* never stored: a newer kind, which says that it may be skipped */
+    RECORD_ERASE = 14,  /* removes the whole run; `ids` has its checkpoints that have a base */
+    RECORD_SKIPPED = 15 /* never stored: a newer kind, which says that it may be skipped */
 };
 
 /* A copy into a mirror that the ranks of a job write together. Zero is none. */
@@ -59,7 +60,7 @@ struct record {
     /* COMMIT */
     bool replaces; /* a checkpoint of that id gets this manifest, and is live again */
     bool merges;   /* and it takes these metrics and tags too */
-    const struct uid *superseded; /* held saves, which are aborted */
+    const struct uid *superseded; /* held saves, and for ERASE open ones, which are aborted */
     size_t superseded_count;
     bool awaits_mirror; /* retention keeps it until a release record names it */
     bool first_version; /* it is of a save of the first release, and uses nothing newer */
@@ -73,7 +74,11 @@ struct record {
     /* POLICY */
     enum policy_source policy_source;
 
-    /* REMOVE */
+    /* ERASE: the histories that end. */
+    const struct uid *lineages;
+    size_t lineage_count;
+
+    /* REMOVE and ERASE */
     bool discards; /* their copies on the disks that this store mirrors are to go too */
 
     /* MIRROR: an address, or NULL or "" to leave the one that the run has. */

@@ -56,14 +56,14 @@ static int fail_with(int status, struct buffer *message)
 bool refs_matches_some(const struct state *state, const char *pattern)
 {
     VEC_EACH (slot, &state->runs)
-        if (fnmatch(pattern, (*slot)->run.name, 0) == 0)
+        if (!(*slot)->is_erased && fnmatch(pattern, (*slot)->run.name, 0) == 0)
             return true;
     return false;
 }
 
 int refs_find_run(struct run_state **run, struct state *state, const char *name)
 {
-    TRY(state_find_run(run, state, name));
+    TRY(state_find_listed_run(run, state, name));
     if (*run)
         return CKPT_OK;
     struct buffer message = {0};
@@ -74,7 +74,8 @@ int refs_find_run(struct run_state **run, struct state *state, const char *name)
     buffer_printf(&message, " (runs: ");
     struct name_list runs = name_list_begin(&message);
     VEC_EACH (slot, &state->runs)
-        name_list_add(&runs, (*slot)->run.name);
+        if (!(*slot)->is_erased)
+            name_list_add(&runs, (*slot)->run.name);
     name_list_end(&runs);
     buffer_printf(&message, ")");
     fail_with(CKPT_ENOTFOUND, &message);
@@ -171,6 +172,13 @@ int refs_parse_best(struct best_ref *out, const struct run_state *run, const cha
                                 .metric = metric};
         *mode = '\0';
         return CKPT_OK;
+    }
+    if (mode && !policy_best_rule(run->policy, metric) && !run_has_metric(run, metric)) {
+        *mode = '\0';
+        if (run_has_metric(run, metric))
+            return fail(CKPT_ENOTFOUND, "\"%.20s\" is no direction: use best:%s:min or best:%s:max",
+                        mode + 1, metric, metric);
+        *mode = ':';
     }
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, run, run->policy, *wanted ? metric : NULL));

@@ -234,6 +234,9 @@ static unsigned fallback_reasons(const struct fallbacks *fallbacks, struct uid i
 {
     return (uid_equal(id, fallbacks->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
            (uid_equal(id, fallbacks->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
+           (uid_equal(id, fallbacks->before_nan[0]) || uid_equal(id, fallbacks->before_nan[1])
+                ? KEPT_BEFORE_NAN
+                : 0) |
            (uid_equal(id, fallbacks->diverged) ? KEPT_AS_DIVERGED : 0) |
            (uid_equal(id, fallbacks->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
@@ -337,7 +340,8 @@ void retention_explain(struct buffer *out, const struct retention_result *result
                                           "fallback: diverged from the mirror's history",
                                           "share: left to a job on all its nodes",
                                           "spare: shares no chain with the latest",
-                                          "next spare"};
+                                          "next spare",
+                                          "fallback: last before tensors turned NaN"};
     const char *separator = "";
     for (size_t i = 0; i < result->policy.count; i++) {
         if (decision->rules[i / 64] >> i % 64 & 1) {

@@ -34,8 +34,9 @@ enum keep_reason {
     KEPT_AS_SHARE = 1 << 8, /* until a whole checkpoint has passed its step */
     KEPT_AS_SPARE = 1 << 9,
     KEPT_AS_NEXT_SPARE = 1 << 10,
-    KEPT_BEFORE_NON_FINITE = 1 << 11,
-    KEPT_BY_RULE = 1 << 12
+    KEPT_BEFORE_NAN = 1 << 11,
+    KEPT_BEFORE_NON_FINITE = 1 << 12,
+    KEPT_BY_RULE = 1 << 13
 };
 
 struct retention_decision {

@@ -105,6 +105,13 @@ static int apply_abort(struct run_state *run, struct uid save, uint64_t number)
     return rc;
 }
 
+static void forget_erased(struct run_state *run, struct uid lineage)
+{
+    struct erased_history *erased = run_find_erased(run, lineage);
+    if (erased)
+        *erased = run->erased.items[--run->erased.count];
+}
+
 static int apply_commit(struct run_state *run, const struct record *record)
 {
     const struct summary *summary = &record->description.summary;
@@ -132,7 +139,10 @@ static int apply_commit(struct run_state *run, const struct record *record)
     checkpoint->awaits_mirror |= record->awaits_mirror;
     checkpoint->is_discarded = false;
     checkpoint->removed_ms = 0;
-    checkpoint->metadata_at = *record->description.metadata ? record->number : 0;
+    checkpoint->summary.has_metadata_object = summary->has_metadata_object;
+    checkpoint->metadata_at =
+        summary->has_metadata_object || *record->description.metadata ? record->number : 0;
+    forget_erased(run, summary->lineage);
     checkpoint->changed_at = record->number;
     checkpoint->root = record->root;
     checkpoint->references =
@@ -215,8 +225,47 @@ static int apply_to_id(struct run_state *run, struct uid id, const struct record
     return metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena);
 }
 
+static int retire_all(struct run_state *run, struct checkpoint_state *items, size_t *count,
+                      uint64_t number)
+{
+    for (; *count > 0; --*count) {
+        struct checkpoint_state *checkpoint = &items[*count - 1];
+        TRY(checkpoint_exists(checkpoint) ? retire(run, &checkpoint->references, number) : CKPT_OK);
+        mem_free(checkpoint->references.packs);
+        mem_free(checkpoint->metadata);
+    }
+    return CKPT_OK;
+}
+
+/* The new generation fences the run's jobs. Retiring the nonce has cleanup come by for the metadata
+ * of a run that has no checkpoint left. */
+static int apply_erase(struct run_state *run, const struct record *record)
+{
+    for (size_t i = 0; i < record->superseded_count; i++)
+        TRY(apply_abort(run, record->superseded[i], record->number));
+    TRY(apply_abort(run, record->nonce, record->number));
+    TRY(retire_all(run, run->checkpoints.items, &run->checkpoints.count, record->number));
+    TRY(retire_all(run, run->attachments.items, &run->attachments.count, record->number));
+    run->tags.count = run->deleted_tags.count = 0;
+    run->has_policy = false;
+    run->policy = run->job_policy = (struct policy){0};
+    run->policy_source = POLICY_UNSAID;
+    run->job_policy_state = JOB_POLICY_NONE;
+    run->mirror = NULL;
+    run->erased_at = record->number;
+    run->erased_generation = ++run->generation;
+    for (size_t i = 0; i < record->lineage_count; i++) {
+        forget_erased(run, record->lineages[i]);
+        TRY(VEC_PUSH(&run->erased, (struct erased_history){record->lineages[i], run->generation,
+                                                           record->discards}));
+    }
+    return CKPT_OK;
+}
+
 int run_apply(struct run_state *run, const struct record *record)
 {
+    if (record->kind == RECORD_ERASE)
+        return apply_erase(run, record);
     TRY(apply_policies(run, record));
     if (record->kind == RECORD_ABORT)
         return apply_abort(run, record->save, record->number);

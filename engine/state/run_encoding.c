@@ -79,6 +79,14 @@ void run_encode(struct buffer *out, const struct run_state *run)
     buffer_put_varint(out, run->policy_at);
     buffer_put_varint(out, (uint64_t)run->policy_ms);
     run_tags_encode(out, &run->deleted_tags);
+    buffer_put_varint(out, run->erased_at);
+    buffer_put_varint(out, run->erased_generation);
+    buffer_put_varint(out, run->erased.count);
+    VEC_EACH (erased, &run->erased) {
+        buffer_put(out, &erased->lineage, sizeof erased->lineage);
+        buffer_put_varint(out, erased->generation);
+        buffer_put_varint(out, erased->discards);
+    }
 }
 
 static int decode_references(struct cursor *in, struct pack_references *references)
@@ -140,6 +148,20 @@ static int decode_checkpoints(struct cursor *in, struct run_state *run)
     return rc;
 }
 
+static int decode_erased(struct cursor *in, struct run_state *run)
+{
+    run->erased_at = cursor_varint(in, INT64_MAX);
+    run->erased_generation = cursor_varint(in, INT64_MAX);
+    for (size_t left = cursor_varint(in, in->left / 18); left > 0; left--) {
+        struct erased_history erased;
+        cursor_get(in, &erased.lineage, sizeof erased.lineage);
+        erased.generation = cursor_varint(in, INT64_MAX);
+        erased.discards = cursor_varint(in, 1);
+        TRY(VEC_PUSH(&run->erased, erased));
+    }
+    return CKPT_OK;
+}
+
 static int decode_second_version(struct cursor *in, struct run_state *run)
 {
     run->has_policy = cursor_varint(in, 1);
@@ -160,7 +182,8 @@ static int decode_second_version(struct cursor *in, struct run_state *run)
     }
     run->policy_at = cursor_varint(in, INT64_MAX);
     run->policy_ms = (int64_t)cursor_varint(in, INT64_MAX);
-    return run_tags_decode(in, &run->deleted_tags, &run->arena);
+    TRY(run_tags_decode(in, &run->deleted_tags, &run->arena));
+    return decode_erased(in, run);
 }
 
 int run_decode(struct run_state *run, struct cursor in)

@@ -10,7 +10,7 @@ static int check_pattern(bool *is_pattern, struct state *state, const char *name
 {
     struct run_state *run = NULL;
     *is_pattern = strpbrk(name, "*?[") != NULL;
-    TRY(*is_pattern ? state_find_run(&run, state, name) : CKPT_OK);
+    TRY(*is_pattern ? state_find_listed_run(&run, state, name) : CKPT_OK);
     *is_pattern &= !run;
     return CKPT_OK;
 }
@@ -25,7 +25,7 @@ int runs_match(struct matched_runs *out, struct state *state, const char *patter
         return VEC_PUSH(out, run);
     }
     VEC_EACH (slot, &state->runs) {
-        if (pattern && fnmatch(pattern, (*slot)->run.name, 0) != 0)
+        if ((*slot)->is_erased || (pattern && fnmatch(pattern, (*slot)->run.name, 0) != 0))
             continue;
         TRY(state_open_run(&run, state, *slot));
         TRY(VEC_PUSH(out, run));

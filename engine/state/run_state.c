@@ -3,6 +3,12 @@
 
 #include <string.h>
 
+const char *checkpoint_state_name(const struct checkpoint_state *checkpoint)
+{
+    static const char *const names[] = {"live", "damaged", "removed"};
+    return names[checkpoint->state];
+}
+
 struct checkpoint_state *run_find(const struct run_state *run, struct uid id)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;)
@@ -39,6 +45,14 @@ struct checkpoint_state *run_find_stored(const struct run_state *run, struct uid
         return checkpoint_exists(found) ? found : NULL;
     found = run_find_held(run, id);
     return found && summary_is_share(&found->summary) ? found : NULL;
+}
+
+struct erased_history *run_find_erased(const struct run_state *run, struct uid lineage)
+{
+    VEC_EACH (erased, &run->erased)
+        if (uid_equal(erased->lineage, lineage))
+            return erased;
+    return NULL;
 }
 
 uint64_t run_granted_generation(const struct run_state *run, struct uid claim)
@@ -299,6 +313,7 @@ void run_free(struct run_state *run)
     VEC_FREE(&run->claims);
     VEC_FREE(&run->retiring);
     VEC_FREE(&run->swept);
+    VEC_FREE(&run->erased);
     arena_free(&run->arena);
     *run = (struct run_state){.name = run->name};
 }

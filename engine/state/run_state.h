@@ -21,7 +21,7 @@ struct checkpoint_state {
     bool has_diverged; /* its line is not the one that the run's mirror has gone on with */
     bool is_discarded; /* it was removed here and everywhere */
     int64_t removed_ms;
-    uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
+    uint64_t metadata_at; /* the record that gave it metadata, or 0 if it has none */
     uint64_t added_at;    /* its first commit, which `references` forgets with a new manifest */
     uint64_t changed_at;
     struct object_ref root;
@@ -33,6 +33,13 @@ struct checkpoint_state {
 struct granted_claim {
     struct uid claim;
     uint64_t generation;
+};
+
+/* A history that was removed with its run, until a checkpoint of it is committed again. */
+struct erased_history {
+    struct uid lineage;
+    uint64_t generation; /* the run's, after that */
+    bool discards;       /* the disks that this store mirrors are to remove it too */
 };
 
 struct run_tag {
@@ -71,6 +78,11 @@ struct run_state {
     struct run_tags deleted_tags;            /* until their names are used again */
     VEC(struct pack_references) retiring;    /* removed, replaced or aborted, and not yet swept */
     VEC(struct uid) swept;                   /* the saves that went before those */
+
+    /* The last record that removed a run of this name, or 0, and the generation that it left. Only
+     * those, the claims and the lists for cleanup outlast it. */
+    uint64_t erased_at, erased_generation;
+    VEC(struct erased_history) erased;
 };
 
 /* The names of the attachments that hold what has arrived of their parent: what an interrupted copy
@@ -89,12 +101,16 @@ static inline bool checkpoint_exists(const struct checkpoint_state *checkpoint)
     return checkpoint->state != CKPT_STATE_REMOVED;
 }
 
+const char *checkpoint_state_name(const struct checkpoint_state *checkpoint);
+
 /* Finds a checkpoint or an attachment, removed or not. */
 struct checkpoint_state *run_find(const struct run_state *run, struct uid id);
 struct checkpoint_state *run_find_attachment(const struct run_state *run, struct uid owner,
                                              const char *name);
 struct checkpoint_state *run_find_held(const struct run_state *run, struct uid save);
 const struct run_tag *run_find_tag(const struct run_state *run, const char *name);
+
+struct erased_history *run_find_erased(const struct run_state *run, struct uid lineage);
 
 /* The index at which a tag is, or would be. */
 size_t run_tag_index(const struct run_state *run, const char *name);

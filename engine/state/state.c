@@ -85,6 +85,14 @@ int state_find_run(struct run_state **run, struct state *state, const char *name
     return found ? state_open_run(run, state, state->runs.items[at]) : CKPT_OK;
 }
 
+int state_find_listed_run(struct run_state **run, struct state *state, const char *name)
+{
+    bool found;
+    size_t at = run_index(state, name, &found);
+    *run = NULL;
+    return found && !state->runs.items[at]->is_erased ? state_find_run(run, state, name) : CKPT_OK;
+}
+
 int state_read_run(const struct run_state **run, struct state *state, const char *name)
 {
     static const struct run_state empty = {.name = ""};
@@ -100,6 +108,14 @@ int state_open_all(struct state *state)
     VEC_EACH (slot, &state->runs)
         TRY(state_open_run(&run, state, *slot));
     return CKPT_OK;
+}
+
+bool slot_may_name(const struct run_slot *slot, struct uid id)
+{
+    bool may = !slot->encoded.at || memmem(slot->encoded.at, slot->encoded.left, &id, sizeof id);
+    VEC_EACH (object, &slot->waiting)
+        may = may || memmem(object->data, object->size, &id, sizeof id);
+    return may;
 }
 
 const struct open_save *state_find_open(const struct state *state, struct uid save)
@@ -179,16 +195,19 @@ static int apply_to_store(struct state *state, const struct record *record, cons
 {
     const struct summary *summary = &record->description.summary;
     bool commits = record->kind == RECORD_COMMIT, holds = record->kind == RECORD_HOLD;
-    bool ends_things = record->kind == RECORD_BEGIN || commits || record->kind == RECORD_REMOVE;
-    if (record->kind == RECORD_ABORT || record->replaces || record->superseded_count > 0 ||
-        (ends_things && record->id_count > 0))
+    bool ends_things = record->kind == RECORD_BEGIN || commits || record->kind == RECORD_REMOVE ||
+                       record->kind == RECORD_ERASE;
+    if (record->kind == RECORD_ABORT || record->kind == RECORD_ERASE || record->replaces ||
+        record->superseded_count > 0 || (ends_things && record->id_count > 0))
         state->retired_at = record->number;
     if (commits || holds || record->kind == RECORD_ABORT) {
         close_save(state, record->save);
         release_base(state, record->save);
     }
-    for (size_t i = 0; i < record->superseded_count; i++)
+    for (size_t i = 0; i < record->superseded_count; i++) {
+        close_save(state, record->superseded[i]);
         release_base(state, record->superseded[i]);
+    }
     if ((commits || holds) && uid_is_set(summary->base))
         TRY(VEC_PUSH(&state->bases,
                      (struct base_use){holds ? record->save : summary->id, summary->base}));
@@ -207,10 +226,18 @@ static int apply_to_store(struct state *state, const struct record *record, cons
     return apply_to_locations(state, record);
 }
 
+/* What a job of the removed run may still append, such as a claim, does not. */
+static bool uses_name(const struct record *record)
+{
+    return record->kind == RECORD_COMMIT || record->kind == RECORD_HOLD ||
+           (record->kind == RECORD_POLICY && record->policy_source != POLICY_FOLLOWED);
+}
+
 static int apply_to_run(struct state *state, struct run_slot *slot, const struct record *record,
                         const struct buffer *object)
 {
     slot->changed_at = record->number;
+    slot->is_erased = record->kind == RECORD_ERASE || (slot->is_erased && !uses_name(record));
     if (object && slot->encoded.at && slot->waiting.count < MAX_WAITING) {
         TRY(VEC_PUSH(&slot->waiting, (struct buffer){0}));
         struct buffer *copy = &slot->waiting.items[slot->waiting.count - 1];
@@ -274,6 +301,7 @@ static int encode_slot(struct buffer *out, struct state *state, struct run_slot 
     }
     buffer_put_text(out, slot->run.name);
     buffer_put_varint(out, slot->changed_at);
+    buffer_put_varint(out, slot->is_erased);
     buffer_put_varint(out, section.left);
     buffer_put(out, section.at, section.left);
     return CKPT_OK;
@@ -339,6 +367,7 @@ static int decode_lists(struct state *out, struct cursor *in)
         struct run_slot *slot;
         TRY(find_or_add_slot(&slot, out, cursor_text(in, &out->arena)));
         slot->changed_at = cursor_varint(in, INT64_MAX);
+        slot->is_erased = in->version != 1 && cursor_varint(in, 1);
         size_t size = cursor_varint(in, in->left);
         slot->encoded = cursor_over(cursor_skip(in, size), size);
         slot->encoded.version = in->version;

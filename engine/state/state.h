@@ -10,6 +10,7 @@
 struct run_slot {
     struct run_state run;       /* only its name, until state_open_run */
     uint64_t changed_at;        /* the last record that touched it */
+    bool is_erased;             /* its name has not been used since, so users do not see it */
     struct cursor encoded;      /* `at` is NULL once decoded */
     VEC(struct buffer) waiting; /* records since then */
 };
@@ -52,12 +53,19 @@ int state_apply_unlogged(struct state *state, const struct record *record);
 /* Sets `*run` to NULL if the store has no such run. It lasts until the state next changes. */
 int state_find_run(struct run_state **run, struct state *state, const char *name);
 
+/* Likewise, as users see it: NULL also for one that has been removed. */
+int state_find_listed_run(struct run_state **run, struct state *state, const char *name);
+
 /* Likewise, but for a run that the store lacks it gives an empty one. */
 int state_read_run(const struct run_state **run, struct state *state, const char *name);
 int state_open_run(struct run_state **run, const struct state *state, struct run_slot *slot);
 
 /* Decodes every run, so that callers may use each slot's `run` directly. */
 int state_open_all(struct state *state);
+
+/* False if nothing in the run has this id. It decodes nothing, so most runs need never be opened.
+ */
+bool slot_may_name(const struct run_slot *slot, struct uid id);
 
 const struct open_save *state_find_open(const struct state *state, struct uid save);
 

@@ -11,7 +11,8 @@ static void *run_background(void *arg)
     while (store->background_wanted) {
         store->background_wanted = false;
         pthread_mutex_unlock(&store->lock);
-        if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
+        if (!(store->options.flags & CKPT_STORE_READ_ONLY) &&
+            gc_retired(store, &(struct meter){0}) != CKPT_OK)
             store_warn(store, "cleanup left something for later, or for `chunkpoint gc`: %s",
                        ckpt_error_message());
         catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);

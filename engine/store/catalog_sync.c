@@ -7,6 +7,7 @@
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/state/retention.h"
 #include "engine/store/list.h"
+#include "engine/store/metadata.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -23,7 +24,7 @@ struct catalog *store_catalog(ckpt_store *store)
     const ckpt_backend_traits *traits = storage_traits(store->storage);
     bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && store->format <= FORMAT_VERSION;
     pthread_mutex_lock(&store->lock);
-    if (!store->catalog && store->format != 0) {
+    if (!store->catalog && store->format != 0 && !store_is_dry(store)) {
         if (!store->catalog_path)
             catalog_locate(&store->catalog_path, inside ? traits->local_folder : NULL,
                            traits->address);
@@ -53,14 +54,15 @@ static int check_deadline(const struct catalog_sync *sync)
 static int put_checkpoint(struct catalog_sync *sync, const struct run_state *run,
                           const struct checkpoint_state *checkpoint, struct arena *arena)
 {
-    static const char *const states[] = {"live", "damaged", "removed"};
     const struct summary *summary = &checkpoint->summary;
     struct uid_text id = uid_hex(summary->id), parent = uid_hex(summary->parent),
                     base = uid_hex(summary->base), save = uid_hex(checkpoint->references.save);
     const char *metadata = "";
     if (checkpoint->metadata_at > sync->position.number)
-        TRY(metadata_read(&metadata, sync->store->storage, checkpoint->metadata_at, summary->id,
-                          checkpoint->references.save, arena));
+        TRY(metadata_read(&metadata, sync->store,
+                          (struct metadata_place){run->name, summary, checkpoint->references.save,
+                                                  checkpoint->metadata_at},
+                          arena));
     struct catalog_metric *metrics = arena_alloc(arena, summary->metrics.count, sizeof *metrics);
     if (!metrics)
         return CKPT_ENOMEM;
@@ -73,7 +75,7 @@ static int put_checkpoint(struct catalog_sync *sync, const struct run_state *run
         .step = summary->step,
         .generation = summary->generation,
         .revision = summary->revision,
-        .state = states[checkpoint->state],
+        .state = checkpoint_state_name(checkpoint),
         .created_ms = summary->created_ms,
         .removed_ms = checkpoint->removed_ms,
         .logical_bytes = summary->logical_bytes,
@@ -85,6 +87,9 @@ static int put_checkpoint(struct catalog_sync *sync, const struct run_state *run
         .metadata = *metadata ? metadata : NULL,
         .metrics = metrics,
         .metric_count = summary->metrics.count,
+        .nan_count = summary->nans.is_known ? (int64_t)summary->nans.count : -1,
+        .nan_tensors = summary->nans.names,
+        .nan_tensor_count = summary->nans.name_count,
         .save = save.text,
     };
     return catalog_put_checkpoint(sync->catalog, &catalog_checkpoint);
@@ -170,13 +175,18 @@ static int put_rows(void *arg, struct state *state)
         TRY(catalog_clear(sync->catalog));
         sync->position.number = 0;
     }
+    bool has_deleted = !on;
     VEC_EACH (slot, &state->runs) {
         struct run_state *run;
         if ((*slot)->changed_at <= sync->position.number)
             continue;
         TRY(state_open_run(&run, state, *slot));
-        TRY(put_run(sync, run));
+        has_deleted |= run->erased_at > sync->position.number;
+        if (run->erased_at > sync->position.number)
+            TRY(catalog_delete_run(sync->catalog, run->name));
+        TRY((*slot)->is_erased ? CKPT_OK : put_run(sync, run));
     }
+    TRY(has_deleted ? catalog_scrub(sync->catalog) : CKPT_OK);
     sync->position.number = state->number;
     struct checksum mark = mark_position(state->check, &sync->store->log);
     memcpy(sync->position.checksum, &mark, sizeof mark);
@@ -313,6 +323,30 @@ static struct catalog_sync sync_without_deadline(ckpt_store *store)
                                  .catalog = store_catalog(store),
                                  .wait_ms = LONG_WAIT_MS,
                                  .deadline_ms = INT64_MAX};
+}
+
+static int update_if_present(ckpt_store *store, const char *folder)
+{
+    char *path = NULL;
+    struct catalog_sync sync = sync_without_deadline(store);
+    int rc = CKPT_OK;
+    if (catalog_locate(&path, folder, store_address(store)) == CKPT_OK && access(path, F_OK) == 0 &&
+        (rc = catalog_new(&sync.catalog, path)) == CKPT_OK) {
+        sync.wait_ms = (int)store->options.timeout_ms;
+        rc = update(&sync, CATALOG_SYNC_ROWS, false);
+        catalog_free(sync.catalog);
+    }
+    mem_free(path);
+    return rc;
+}
+
+int catalog_sync_forget(ckpt_store *store)
+{
+    const char *folder = storage_traits(store->storage)->local_folder;
+    if (store_is_dry(store))
+        return CKPT_OK;
+    TRY(folder ? update_if_present(store, folder) : CKPT_OK);
+    return update_if_present(store, NULL);
 }
 
 void catalog_sync_restore(ckpt_store *store)

@@ -29,4 +29,8 @@ bool catalog_sync_audit(ckpt_store *store);
 int catalog_sync_complete(struct catalog **catalog, struct catalog **spare, ckpt_store *store,
                           enum catalog_sync_depth depth);
 
+/* After a run's removal: brings up to date the store's own catalog, and the one that its readers on
+ * this host keep in the cache folder, so that neither has that run's metadata any more. */
+int catalog_sync_forget(ckpt_store *store);
+
 #endif

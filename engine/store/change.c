@@ -19,7 +19,7 @@ int store_append_or_apply(ckpt_store *store, bool appends, log_compose_fn compos
 
 void store_after_change(ckpt_store *store)
 {
-    if (store->disk)
+    if (store->disk || store_is_dry(store))
         return;
     catalog_sync_follow(store, CATALOG_SYNC_ROWS);
     background_wake(store);

@@ -6,9 +6,11 @@
 #include "base/map.h"
 #include "base/table.h"
 #include "engine/state/admission.h"
+#include "engine/store/catalog_sync.h"
 #include "engine/store/heartbeat.h"
 #include "engine/store/hold.h"
 #include "engine/store/lease.h"
+#include "engine/store/metadata.h"
 #include "engine/store/signal_expiry.h"
 
 enum {
@@ -40,6 +42,7 @@ struct sweep {
     struct arena arena;
     VEC(struct open_save) open;
     VEC(struct folder *) folders;
+    VEC(const char *) erased_runs; /* since the last sweep */
     struct map by_save, needed_packs, leased;
     uint64_t sweepable; /* 0 unless a sweep record is due */
     struct failure first_failure;
@@ -156,6 +159,10 @@ static uint64_t find_sweepable(const struct sweep *sweep, const struct state *st
 static int add_retired_folders(struct sweep *sweep, const struct state *state,
                                const struct run_state *run)
 {
+    if (run->erased_at > state->swept) {
+        const char *name = arena_strdup(&sweep->arena, run->name);
+        TRY(name ? VEC_PUSH(&sweep->erased_runs, name) : CKPT_ENOMEM);
+    }
     VEC_EACH (references, &run->retiring) {
         if (state_is_pinned(state, references) || is_leased(sweep, references))
             continue;
@@ -326,6 +333,21 @@ static int sweep_unlisted(struct sweep *sweep, struct object_list *objects)
     return CKPT_OK;
 }
 
+static int sweep_metadata(struct sweep *sweep)
+{
+    const cancel_flag *cancel = &sweep->meter->cancel;
+    struct deleted_objects deleted = {0};
+    int rc = sweep->everything ? metadata_sweep(&deleted, sweep->store, NULL, cancel) : CKPT_OK;
+    for (size_t i = 0; rc == CKPT_OK && !sweep->everything && i < sweep->erased_runs.count; i++)
+        rc = metadata_sweep(&deleted, sweep->store, sweep->erased_runs.items[i], cancel);
+    failure_keep(&sweep->first_failure, rc);
+    TRY(rc == CKPT_EACCESS ? CKPT_OK : rc);
+    sweep->meter->freed_bytes += deleted.bytes;
+    if (deleted.count > 0)
+        add_row(sweep, rc == CKPT_OK ? "deleted" : "failed", NULL, deleted.count, deleted.bytes);
+    return CKPT_OK;
+}
+
 static int compose_sweep(void *arg, struct state *state, struct record *record)
 {
     const struct sweep *sweep = arg;
@@ -341,6 +363,7 @@ static int compose_sweep(void *arg, struct state *state, struct record *record)
 /* A sweep record only spares later sweeps some work, so a full disk may refuse it. */
 static int finish_sweep(struct sweep *sweep)
 {
+    TRY(sweep_metadata(sweep));
     int rc = sweep->sweepable
                  ? store_append(sweep->store, compose_sweep, sweep, &sweep->meter->cancel)
                  : CKPT_OK;
@@ -355,6 +378,7 @@ static void free_sweep(struct sweep *sweep)
 {
     VEC_FREE(&sweep->open);
     VEC_FREE(&sweep->folders);
+    VEC_FREE(&sweep->erased_runs);
     map_free(&sweep->by_save);
     map_free(&sweep->needed_packs);
     map_free(&sweep->leased);
@@ -409,10 +433,9 @@ static int sweep_retired(struct sweep *sweep, struct object_list *objects)
     return finish_sweep(sweep);
 }
 
-static int sweep_retired_and(ckpt_store *store, const struct uid *save)
+static int sweep_retired_and(ckpt_store *store, const struct uid *save, struct meter *meter)
 {
-    struct meter unwatched = {0};
-    struct sweep sweep = {.store = store, .meter = &unwatched};
+    struct sweep sweep = {.store = store, .meter = meter};
     struct object_list objects = {0};
     int rc = save ? add_folder(&sweep, *save) : CKPT_OK;
     if (rc == CKPT_OK)
@@ -422,14 +445,14 @@ static int sweep_retired_and(ckpt_store *store, const struct uid *save)
     return rc;
 }
 
-int gc_retired(ckpt_store *store)
+int gc_retired(ckpt_store *store, struct meter *meter)
 {
-    return sweep_retired_and(store, NULL);
+    return sweep_retired_and(store, NULL, meter);
 }
 
 void gc_ended(ckpt_store *store, struct uid save)
 {
-    sweep_retired_and(store, &save);
+    sweep_retired_and(store, &save, &(struct meter){0});
 }
 
 void gc_aborted(ckpt_store *store, struct uid save, uint32_t rank)
@@ -455,8 +478,8 @@ static int look_at_number(void *arg, struct state *state)
 /* Only under our own keys: a store may share its folder or bucket with other things. */
 static int clear_old_leftovers(struct sweep *sweep)
 {
-    static const char *const prefixes[] = {KEY_SAVES,   KEY_LOG,    KEY_SNAPSHOTS,
-                                           KEY_SIGNALS, KEY_LEASES, KEY_MARKER};
+    static const char *const prefixes[] = {KEY_SAVES,  KEY_LOG,    KEY_SNAPSHOTS, KEY_SIGNALS,
+                                           KEY_LEASES, KEY_MARKER, KEY_METADATA};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
         int rc = storage_clear_debris(sweep->store->storage, prefixes[i], LEFTOVER_AGE_MS,
                                       &sweep->meter->cancel);
@@ -489,6 +512,7 @@ static int sweep_everything(struct sweep *sweep, struct object_list *objects)
     TRY(sweep_unlisted(sweep, objects));
     TRY(signal_remove_old(store, cancel));
     TRY(clear_old_leftovers(sweep));
+    TRY(sweep->erased_runs.count > 0 ? catalog_sync_forget(store) : CKPT_OK);
     return finish_sweep(sweep);
 }
 

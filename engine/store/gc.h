@@ -14,7 +14,7 @@
 
 /* Gives up on silent saves, and deletes what has been retired since the last sweep. It lists only
  * the folders concerned, and does no I/O if there are none. */
-int gc_retired(ckpt_store *store);
+int gc_retired(ckpt_store *store, struct meter *meter);
 
 /* Deletes what it can of one rank's objects, or all, once the log shows that their save was
  * aborted. */

@@ -2,7 +2,7 @@
 #include "engine/store/list.h"
 
 #include "base/table.h"
-#include "engine/pipeline/manifest_reader.h"
+#include "engine/store/metadata.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -29,6 +29,9 @@ static int publish(ckpt_list *list, struct list_item *item)
     info->new_bytes = summary->new_bytes;
     info->share = summary->share.index;
     info->share_count = summary->share.count;
+    info->nan_count = summary->nans.is_known ? (int64_t)summary->nans.count : -1;
+    info->nan_tensors = summary->nans.names;
+    info->nan_tensor_count = summary->nans.name_count;
     info->metrics = summary->metrics.items;
     info->metric_count = summary->metrics.count;
     info->tags = item->description.tags.items;
@@ -91,26 +94,15 @@ int list_add(ckpt_list *list, const struct run_state *run,
     return publish(list, &item);
 }
 
-int metadata_read(const char **json, struct storage *storage, uint64_t record_number, struct uid id,
-                  struct uid save, struct arena *arena)
+int list_item_read_metadata(struct list_item *item, ckpt_store *store, struct arena *arena)
 {
-    *json = "";
-    if (record_number == 0)
-        return CKPT_OK;
-    struct record record;
-    struct buffer object = {0};
-    struct manifest_reader manifest = {0};
-    int rc = log_read(&record, &object, storage, record_number, NULL);
-    if (rc == CKPT_OK && record.kind == RECORD_COMMIT &&
-        uid_equal(record.description.summary.id, id))
-        *json = arena_strdup(arena, record.description.metadata);
-    else if ((rc == CKPT_OK || rc == CKPT_ECORRUPT) &&
-             (rc = manifest_reader_open(&manifest, storage, save, NULL, NULL)) == CKPT_OK)
-        *json = arena_strdup(arena, manifest.root.description.metadata);
-    manifest_reader_close(&manifest);
-    record_free(&record);
-    buffer_free(&object);
-    return !*json ? CKPT_ENOMEM : rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+    struct description *description = &item->description;
+    TRY(metadata_read(&description->metadata, store,
+                      (struct metadata_place){description->run, &description->summary, item->save,
+                                              item->metadata_at},
+                      arena));
+    item->info.metadata = *description->metadata ? description->metadata : NULL;
+    return CKPT_OK;
 }
 
 size_t ckpt_list_count(const ckpt_list *list)

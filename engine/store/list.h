@@ -26,10 +26,8 @@ int list_new(ckpt_list **out);
 int list_add(ckpt_list *list, const struct run_state *run,
              const struct checkpoint_state *checkpoint);
 
-/* The metadata of a checkpoint, from its commit record or failing that its root; "" if both are
- * lost. */
-int metadata_read(const char **json, struct storage *storage, uint64_t record_number, struct uid id,
-                  struct uid save, struct arena *arena);
+/* Fills in the metadata of an item that came from this store. */
+int list_item_read_metadata(struct list_item *item, ckpt_store *store, struct arena *arena);
 
 /* For sending one checkpoint, without its metadata, to other ranks. */
 void list_item_encode(struct buffer *out, const struct list_item *item);

@@ -103,12 +103,8 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
 {
     if (!(flags & CKPT_LIST_METADATA))
         return CKPT_OK;
-    VEC_EACH (item, &list->checkpoints) {
-        if (item->metadata_at != 0)
-            TRY(metadata_read(&item->description.metadata, store->storage, item->metadata_at,
-                              item->description.summary.id, item->save, &list->arena));
-        item->info.metadata = *item->description.metadata ? item->description.metadata : NULL;
-    }
+    VEC_EACH (item, &list->checkpoints)
+        TRY(list_item_read_metadata(item, store, &list->arena));
     return CKPT_OK;
 }
 

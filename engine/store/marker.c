@@ -85,7 +85,7 @@ static int rewrite(ckpt_store *store, unsigned least_format, const bool *has_com
     int rc = read_marker(&marker, store, cancel);
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
         return rc;
-    if (marker.format > FORMAT_VERSION ||
+    if (marker.format > FORMAT_VERSION || store_is_dry(store) ||
         (marker.format >= least_format && (!has_commits || *has_commits == marker.has_commits)))
         return store_check_writable(store);
     marker.has_commits = has_commits ? *has_commits : marker.has_commits;

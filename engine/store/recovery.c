@@ -265,7 +265,7 @@ static int look_for_commits(void *arg, struct state *state)
     for (size_t i = 0; !uid_is_set(query->live) && i < state->runs.count; i++) {
         struct run_state *run;
         TRY(state_open_run(&run, state, state->runs.items[i]));
-        query->has_commits |= run->checkpoints.count > 0;
+        query->has_commits |= run->checkpoints.count > 0 || run->erased_at != 0;
         const struct checkpoint_state *live = run_last(run, true);
         query->live = live ? live->references.save : (struct uid){0};
     }

@@ -58,7 +58,7 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
     TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
     TRY(flags_check(out->flags, CKPT_STORE_MUST_EXIST | CKPT_STORE_READ_ONLY |
                                     CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE |
-                                    CKPT_STORE_DELTAS));
+                                    CKPT_STORE_DELTAS | CKPT_STORE_DRY_RUN));
     if (out->staging_bytes != 0 && out->staging_bytes < MIN_STAGING_BYTES)
         return fail(CKPT_EINVAL, "the staging budget must be at least %d MiB",
                     MIN_STAGING_BYTES >> 20);
@@ -136,6 +136,10 @@ int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_op
         return CKPT_ENOMEM;
     }
     int rc = find_store(opened);
+    if (rc == CKPT_OK && store_is_dry(opened)) {
+        storage_make_dry(storage);
+        rc = log_detach(&opened->log);
+    }
     if (rc == CKPT_OK)
         *store = opened;
     else

@@ -44,6 +44,11 @@ static inline bool store_saves_deltas(const ckpt_store *store)
     return store->options.flags & CKPT_STORE_DELTAS;
 }
 
+static inline bool store_is_dry(const ckpt_store *store)
+{
+    return store->options.flags & CKPT_STORE_DRY_RUN;
+}
+
 unsigned store_threads(const ckpt_store *store);
 
 /* For writing to this store. */

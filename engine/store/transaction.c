@@ -8,6 +8,7 @@
 #include "engine/store/change.h"
 #include "engine/store/gc.h"
 #include "engine/store/marker.h"
+#include "engine/store/metadata.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -143,10 +144,13 @@ void request_warn_of_retention(ckpt_store *store, const struct save_request *req
                    request->description.run, request->description.summary.step);
 }
 
-/* Packs, then parts, then the root, then the record: each is durable before anything names it, so a
- * crash leaves garbage and never a promise of bytes that did not arrive. */
+/* Packs, parts and metadata, then the root, then the record: each is durable before anything names
+ * it, so a crash leaves garbage and never a promise of bytes that did not arrive. */
 int transaction_commit(struct transaction *transaction, struct assembly *assembly)
 {
+    transaction->may_have_metadata = *assembly->root.description.metadata != '\0';
+    TRY(metadata_put(&assembly->root.description, transaction->store, transaction->request.save,
+                     &transaction->meter->cancel));
     struct buffer object = {0};
     int rc = root_encode(&object, &assembly->root);
     if (rc == CKPT_OK) {
@@ -275,6 +279,9 @@ static void abort_save(struct transaction *transaction, struct failure *cause)
         gc_aborted(transaction->store, transaction->request.save, ALL_RANKS);
     else
         gc_ended(transaction->store, transaction->request.save);
+    if (transaction->may_have_metadata)
+        metadata_sweep(&(struct deleted_objects){0}, transaction->store,
+                       transaction->request.description.run, NULL);
 }
 
 int transaction_end(struct transaction *transaction, int status)

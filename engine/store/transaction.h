@@ -51,6 +51,7 @@ struct transaction {
     struct save_request request;
     struct reuse_set reuse_set;
     struct heartbeat heartbeat;
+    bool may_have_metadata;
 };
 
 /* Appends the begin record and builds the reuse set, unless `request.is_needless` comes back set.

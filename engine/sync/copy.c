@@ -10,6 +10,7 @@
 #include "engine/store/damage.h"
 #include "engine/store/lookup.h"
 #include "engine/sync/chunk_moves.h"
+#include "engine/sync/dry_copy.h"
 #include "engine/sync/find_chunk.h"
 
 #include <string.h>
@@ -54,6 +55,7 @@ void copier_free(struct copier *copier)
     catalog_free(copier->spares[1]);
     workspace_free(&copier->workspace);
     chunk_cache_free(&copier->cache);
+    map_free(&copier->dry_chunks);
 }
 
 int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
@@ -542,6 +544,9 @@ static int copy_stage(bool *copied, bool *unfinished, struct copier *copier,
     struct copy copy = {.copier = copier, .item = item, .transaction = &transaction};
     transaction.request.arena = &copy.arena;
     TRY(copy_describe(&transaction.request, item, options));
+    if (store_is_dry(copier->to))
+        return dry_copy(copied, copier->from, copier->to, item, &transaction.request,
+                        &copier->dry_chunks, meter);
     begin_copy(&copy);
     int rc = transaction_begin(&transaction, &copier->cache);
     if (rc == CKPT_OK && transaction.state == TRANSACTION_OPEN)

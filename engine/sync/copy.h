@@ -21,6 +21,7 @@ struct copier {
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
     struct workspace workspace;
     struct chunk_cache cache; /* what it last wrote to `to` */
+    struct map dry_chunks;    /* what a dry run has counted */
     bool reads_back;          /* it lives long enough for what it reuses to rot */
     struct read_back *read_back;
     struct catalog *indexes[2],

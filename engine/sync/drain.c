@@ -1,6 +1,7 @@
 /* A drain: one round of each run's mirror, from one disk, for a job that is no longer there to do
  * it. It claims no generation, so what it commits stands where that job's checkpoints do. */
 #include "engine/admin/mirror_link.h"
+#include "engine/admin/remove_run.h"
 #include "engine/store/lookup.h"
 #include "engine/store/recovery.h"
 #include "engine/sync/delivery.h"
@@ -40,7 +41,7 @@ static int look_at_runs(void *arg, struct state *state)
     TRY(state_open_all(state));
     bool has_mirror = drain->to != NULL;
     VEC_EACH (slot, &state->runs) {
-        has_mirror |= (*slot)->run.mirror != NULL;
+        has_mirror |= (*slot)->run.mirror != NULL || (*slot)->is_erased;
         TRY(add_run(drain, &(*slot)->run));
     }
     if (has_mirror || state->runs.count == 0)
@@ -109,6 +110,11 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
 {
     const struct mirror_setup *setup = &rounds->setup;
     TRY(copy_check_distinct(setup->disk, setup->remote));
+    bool is_removed;
+    TRY(remove_run_after_mirror(&is_removed, setup->disk, setup->remote, run->name,
+                                &rounds->meter->cancel));
+    if (is_removed)
+        return CKPT_OK;
     TRY(recovery_before_resume(
         &(struct recovery){.store = setup->disk, .run = run->name, .awaits_mirror = true}));
     TRY(mirror_rounds_prepare(rounds, NULL, (struct policy){0}));

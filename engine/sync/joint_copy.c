@@ -7,6 +7,7 @@
 #include "engine/store/lease.h"
 #include "engine/store/lookup.h"
 #include "engine/sync/delivery.h"
+#include "engine/sync/dry_copy.h"
 
 enum {
     PATIENCE_MS = 15 * 1000,
@@ -152,7 +153,7 @@ static int describe_from_root(size_t *part_count, struct joint_save *save,
     return CKPT_OK;
 }
 
-static int lead(struct joint_save *save, const struct list_item *item,
+static int lead(bool *copied, struct joint_save *save, const struct list_item *item,
                 const struct copy_options *options)
 {
     struct transaction *transaction = &save->transaction;
@@ -161,6 +162,8 @@ static int lead(struct joint_save *save, const struct list_item *item,
     TRY(find_own(save, item->description.run, id));
     TRY(copy_describe(&transaction->request, item, options));
     TRY(describe_from_root(&part_count, save, item));
+    if (store_is_dry(transaction->store)) /* its shares were counted as they were delivered */
+        return dry_copy(copied, NULL, transaction->store, NULL, &transaction->request, NULL, NULL);
     transaction->request.order = (struct joint_order){id, save->joint->uploaders->job};
     int rc = transaction_begin(transaction, &save->joint->copier->cache);
     if (rc == CKPT_OK && transaction->state == TRANSACTION_OPEN)
@@ -172,11 +175,11 @@ int joint_lead(bool *copied, struct joint_copy *joint, const struct list_item *i
                const struct copy_options *options)
 {
     struct joint_save save;
-    joint->others_failed = false;
+    joint->others_failed = *copied = false;
     int rc = begin_save(&save, joint);
     if (rc == CKPT_OK)
-        rc = lead(&save, item, options);
-    *copied = save.transaction.state == TRANSACTION_COMMITTED;
+        rc = lead(copied, &save, item, options);
+    *copied |= save.transaction.state == TRANSACTION_COMMITTED;
     free_save(&save);
     return rc == CKPT_EEXISTS ? CKPT_OK : rc; /* another process copied it meanwhile */
 }

@@ -122,12 +122,13 @@ static void destroy(struct mirror *mirror)
     mem_free(mirror);
 }
 
-/* Trying again cannot bring back a damaged checkpoint or a yielded generation, so such a round is
- * over, though it failed. */
+/* Trying again cannot bring back a damaged checkpoint, a yielded generation or a removed run, so
+ * such a round is over, though it failed. */
 static bool ends_round(struct mirror *mirror, int status)
 {
     return status == CKPT_OK || (status == CKPT_ECORRUPT && leads(mirror)) ||
-           (status == CKPT_ECONFLICT && mirror_claim_wanted(&mirror->rounds.claim).has_yielded);
+           (status == CKPT_ECONFLICT &&
+            (mirror->rounds.is_erased || mirror_claim_wanted(&mirror->rounds.claim).has_yielded));
 }
 
 static uint64_t longest_look_ms(const struct mirror *mirror)

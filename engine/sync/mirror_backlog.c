@@ -77,6 +77,7 @@ static int look_at_remote(void *arg, struct state *state)
     look->standings = old;
     backlog->locked.seen = (struct mirrored_run){.number = state->number,
                                                  .generation = run->generation,
+                                                 .erased_generation = run->erased_generation,
                                                  .has_checkpoints = latest != NULL,
                                                  .latest_step = latest ? latest->summary.step : -1,
                                                  .claim = claim,

@@ -54,7 +54,7 @@ struct placement {
     struct standings standings;
     struct uid own_claim;
     struct mirrored_run seen;
-    bool may_go;
+    bool may_go, is_erased;
 };
 
 static int look_at_place(void *arg, struct state *state)
@@ -63,6 +63,10 @@ static int look_at_place(void *arg, struct state *state)
     const struct run_state *run;
     TRY(state_read_run(&run, state, placement->run));
     struct summary *summary = &placement->summary;
+    placement->is_erased = run_find_erased(run, summary->lineage) != NULL;
+    if (placement->is_erased)
+        return fail(CKPT_ECONFLICT, "run \"%s\" has been removed there", run->name);
+    placement->seen.number = state->number;
     standings_judge(&placement->standings, run, placement->own_claim);
     standings_place(summary, &placement->standings, run);
     const struct checkpoint_state *latest = run_last(run, false);
@@ -81,6 +85,7 @@ static int place(struct placement *placement, struct mirror_rounds *rounds)
     if (rc == CKPT_OK)
         rc = log_look_from(&rounds->setup.remote->log, 0, look_at_place, placement,
                            &rounds->meter->cancel);
+    rounds->is_erased = placement->is_erased;
     standings_free(&placement->standings);
     return rc;
 }

@@ -42,6 +42,7 @@ struct mirror_rounds {
     struct syncer syncer;
     struct joint_copy joint;
     struct mirror_policy policy;
+    bool is_erased;   /* the mirror has removed the history that the last copy was of */
     bool works_alone; /* the others have failed it in this round */
     struct uid tried_offer;
     struct map delivered; /* by a drain: the ids of those checkpoints */

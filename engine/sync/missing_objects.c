@@ -64,6 +64,9 @@ static int expect_all(struct object_check *check, const struct root *root)
 int missing_objects_check(bool *present, struct object_inventory *inventory, ckpt_store *store,
                           const struct list_item *item, const cancel_flag *cancel)
 {
+    *present = store_is_dry(store) && item->root.size == 0; /* that dry run has copied it */
+    if (*present)
+        return CKPT_OK;
     struct object_check check = {.inventory = inventory,
                                  .storage = store->storage,
                                  .item = item,

@@ -105,6 +105,7 @@ struct search {
     const char *run;
     struct uid id;
     ckpt_list *list;
+    bool is_erased;
 };
 
 static int look_at_lineage(void *arg, struct state *state)
@@ -121,6 +122,25 @@ int run_identity_lineage(struct uid *lineage, ckpt_store *store, const char *run
     struct search search = {.run = run};
     TRY(log_look_from(&store->log, 0, look_at_lineage, &search, NULL));
     *lineage = search.id;
+    return CKPT_OK;
+}
+
+static int look_for_erasure(void *arg, struct state *state)
+{
+    struct search *search = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, search->run));
+    search->is_erased = run_find_erased(run, search->id) != NULL;
+    return CKPT_OK;
+}
+
+int run_identity_is_erased(bool *is_erased, ckpt_store *from, const char *run, ckpt_store *to,
+                           const char *as)
+{
+    struct search search = {.run = as};
+    TRY(run_identity_lineage(&search.id, from, run));
+    TRY(log_look_from(&to->log, 0, look_for_erasure, &search, NULL));
+    *is_erased = search.is_erased;
     return CKPT_OK;
 }
 

@@ -11,6 +11,10 @@
 int run_identity_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
                        bool is_mirror, const cancel_flag *cancel);
 
+/* Whether `to` has removed that history of the run, under the name `as`. */
+int run_identity_is_erased(bool *is_erased, ckpt_store *from, const char *run, ckpt_store *to,
+                           const char *as);
+
 int run_identity_lineage(struct uid *lineage, ckpt_store *store, const char *run);
 
 /* A list of the checkpoint with this id, removed or not, in whichever run has it; or an empty one.

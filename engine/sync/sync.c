@@ -126,8 +126,7 @@ static int drop_stale_tags(struct run_pair *pair, struct list_item *item)
 static int add_tombstone(const struct run_pair *pair, struct list_item *item)
 {
     const struct copier *copier = &pair->syncer->copier;
-    TRY(metadata_read(&item->description.metadata, copier->from->storage, item->metadata_at,
-                      item->description.summary.id, item->save, &pair->here->arena));
+    TRY(list_item_read_metadata(item, copier->from, &pair->here->arena));
     struct description description = item->description;
     description.run = pair->as;
     return tombstone_add(copier->to, &description, &pair->syncer->meter->cancel);

@@ -1,6 +1,7 @@
 /* A sync on request: what is selected, whether it may be merged, and what becomes of the policy. */
 #include "base/table.h"
 #include "engine/admin/stored_policy.h"
+#include "engine/state/run_patterns.h"
 #include "engine/sync/run_identity.h"
 #include "engine/sync/sync.h"
 
@@ -9,6 +10,7 @@
 struct selected_run {
     const char *run;
     struct uid only; /* zero for the whole run */
+    bool is_named;   /* and not only matched */
 };
 
 struct store_sync {
@@ -19,33 +21,43 @@ struct store_sync {
     VEC(struct selected_run) selection;
 };
 
-static int select_run(struct store_sync *sync, const char *run, struct uid only)
+static int select_run(struct store_sync *sync, const char *run, struct uid only, bool is_named)
 {
     if (sync->syncer.as && sync->selection.count > 0 &&
         strcmp(sync->selection.items->run, run) != 0)
         return fail(CKPT_EINVAL, "only one run can be copied under the name \"%s\": say which",
                     sync->syncer.as);
     const char *name = arena_strdup(&sync->arena, run);
-    return name ? VEC_PUSH(&sync->selection, (struct selected_run){.run = name, .only = only})
+    return name ? VEC_PUSH(&sync->selection, (struct selected_run){name, only, is_named})
                 : CKPT_ENOMEM;
+}
+
+/* NULL selects every run. A pattern before a ref means that checkpoint of each run. */
+static int select_address(struct store_sync *sync, struct state *state, const char *address)
+{
+    struct matched_runs runs = {0};
+    struct resolved_refs refs = {0};
+    int rc =
+        address && strchr(address, '@')
+            ? runs_resolve_each(&refs, state, address, store_ref_flags(sync->syncer.copier.from, 0))
+            : runs_match(&runs, state, address);
+    for (size_t i = 0; rc == CKPT_OK && i < runs.count + refs.count; i++) {
+        const char *run = refs.count ? refs.items[i].run->name : runs.items[i]->name;
+        rc = select_run(sync, run,
+                        refs.count ? refs.items[i].checkpoint->summary.id : (struct uid){0},
+                        address && strcmp(run, refs_run_name(address).text) == 0);
+    }
+    VEC_FREE(&runs);
+    VEC_FREE(&refs);
+    return rc;
 }
 
 static int look_at_selection(void *arg, struct state *state)
 {
     struct store_sync *sync = arg;
-    VEC_EACH (address, &sync->addresses) {
-        struct resolved_ref resolved = {0};
-        if (strchr(*address, '@'))
-            TRY(refs_resolve(&resolved, state, *address,
-                             store_ref_flags(sync->syncer.copier.from, 0)));
-        else
-            TRY(refs_find_run(&resolved.run, state, *address));
-        TRY(select_run(sync, resolved.run->name,
-                       resolved.checkpoint ? resolved.checkpoint->summary.id : (struct uid){0}));
-    }
-    for (size_t i = 0; sync->addresses.count == 0 && i < state->runs.count; i++)
-        TRY(select_run(sync, state->runs.items[i]->run.name, (struct uid){0}));
-    return CKPT_OK;
+    VEC_EACH (address, &sync->addresses)
+        TRY(select_address(sync, state, *address));
+    return sync->addresses.count == 0 ? select_address(sync, state, NULL) : CKPT_OK;
 }
 
 static const char *name_there(const struct store_sync *sync, const struct selected_run *selected)
@@ -96,6 +108,25 @@ static int prune_there(struct store_sync *sync, const struct selected_run *selec
     return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
 }
 
+static int drop_runs_removed_there(struct store_sync *sync)
+{
+    const struct copier *copier = &sync->syncer.copier;
+    size_t kept = 0;
+    VEC_EACH (selected, &sync->selection) {
+        bool is_erased = false;
+        if (!selected->is_named)
+            TRY(run_identity_is_erased(&is_erased, copier->from, selected->run, copier->to,
+                                       name_there(sync, selected)));
+        if (is_erased)
+            store_warn(copier->to, "%s has removed run \"%s\": name it to bring it back",
+                       store_address(copier->to), selected->run);
+        else
+            sync->selection.items[kept++] = *selected;
+    }
+    sync->selection.count = kept;
+    return CKPT_OK;
+}
+
 /* Every name is checked before anything is written. The policies go first, so that a sync which is
  * interrupted has brought them. */
 static int prepare(struct store_sync *sync)
@@ -103,6 +134,7 @@ static int prepare(struct store_sync *sync)
     const struct copier *copier = &sync->syncer.copier;
     const cancel_flag *cancel = &sync->syncer.meter->cancel;
     TRY(log_look(&copier->from->log, look_at_selection, sync, cancel));
+    TRY(drop_runs_removed_there(sync));
     VEC_EACH (selected, &sync->selection)
         TRY(run_identity_check(copier->from, selected->run, copier->to, name_there(sync, selected),
                                false, cancel));

@@ -15,8 +15,8 @@ BITS = [None, 8, 8, 8, 16, 16, 32, 32, 64, 64, 16, 16, 32, 64, 64, 128, 8, 8, 8,
 TENSOR, BLOB, FILE = range(3)
 LIVE, DAMAGED, REMOVED = range(3)
 BEGIN, COMMIT, ABORT, UPDATE, POLICY, REMOVE, DAMAGE = range(1, 8)
-SWEEP, RESET, RELEASE, HOLD, CLEAR, MIRROR = range(8, 14)
-VERSIONS = {b"M": 1, b"L": 2, b"S": 2, b"R": 2, b"P": 2, b"I": 1, b"G": 1, b"H": 1}
+SWEEP, RESET, RELEASE, HOLD, CLEAR, MIRROR, ERASE = range(8, 15)
+VERSIONS = {b"M": 1, b"L": 2, b"S": 2, b"R": 2, b"P": 2, b"I": 1, b"G": 1, b"H": 1, b"D": 1}
 MAY_BE_SKIPPED = 1
 BLOCK = 16384
 
@@ -88,6 +88,8 @@ class Body:
         facts.claim = self.id() if flags & 128 else None
         facts.share = self.numbers(4) if flags & 512 else None
         facts.reach = self.number() if flags & 1024 else 0
+        facts.has_metadata_object = bool(flags & 2048)
+        facts.nans = (self.number(), self.each(self.text)) if flags & 4096 else None
         facts.attachment = self.text()
         facts.step, facts.generation, facts.world_size, _, facts.logical_bytes, _ = self.numbers(6)
         facts.metrics = self.metrics()
@@ -157,7 +159,9 @@ def read_leases(store):
 
 
 def new_run():
-    return Fields(policy=[], job_rules=None, checkpoints={}, tags={}, held={}, ended=set())
+    return Fields(
+        policy=[], job_rules=None, checkpoints={}, tags={}, held={}, ended=set(), is_erased=False
+    )
 
 
 def read_state(body):
@@ -167,8 +171,15 @@ def read_state(body):
     body.each(lambda: (body.id(), body.text(), body.numbers(4), body.id(), body.take(order)))
     body.each(lambda: (body.id(), body.id()))
     body.each(body.location)
-    runs = body.each(lambda: (body.text(), body.number(), body.take(body.number())))
-    return number, checksum, {name: read_run(Body(run, body.version)) for name, _, run in runs}
+    runs = body.each(lambda: read_named_run(body))
+    return number, checksum, dict(runs)
+
+
+def read_named_run(body):
+    name, _, is_erased = body.text(), body.number(), body.version > 1 and body.number()
+    run = read_run(Body(body.take(body.number()), body.version))
+    run.is_erased = bool(is_erased)
+    return name, run
 
 
 def read_run(body):
@@ -186,6 +197,7 @@ def read_run(body):
         run.held = {saved.save: saved for saved in body.each(body.checkpoint)}
         body.number(), body.text(), body.each(lambda: (body.id(), body.number()))
         body.numbers(2), body.tags()
+        body.numbers(2), body.each(lambda: (body.id(), body.numbers(2)))
     body.end()
     return run
 
@@ -204,6 +216,7 @@ def apply_commit(body, run):
     (saved, tags), (replaces, _), rules = body.manifest(), body.numbers(2), body.optional()
     set_rules(run, rules, body.optional() if body.version > 1 else rules)
     end_saves(run, [saved.save, *(body.each(body.id) if body.version > 1 else [])])
+    run.is_erased = False
     known = run.checkpoints.setdefault(saved.id, saved)
     if replaces:
         known.status, known.root, known.save = LIVE, saved.root, saved.save
@@ -232,7 +245,7 @@ def apply_record(body, kind, run, ids):
         apply_update(body, run, ids[0])
     elif kind == POLICY:
         set_rules(run, body.policy(), body.optional() if body.version > 1 else None)
-        body.numbers(body.version > 1)
+        run.is_erased &= body.numbers(body.version > 1) == (2,)
     elif kind == REMOVE:
         body.numbers(body.version > 1)
     elif kind == MIRROR:
@@ -243,7 +256,11 @@ def apply_record(body, kind, run, ids):
         body.number()
     elif kind == HOLD:
         saved, _ = body.manifest()
-        run.held[saved.save] = saved
+        run.held[saved.save], run.is_erased = saved, False
+    elif kind == ERASE:
+        end_saves(run, body.each(body.id))
+        body.each(body.id), body.number()
+        vars(run).update(vars(new_run()), ended=run.ended, is_erased=True)
     status = {COMMIT: REMOVED, REMOVE: REMOVED, DAMAGE: DAMAGED, CLEAR: LIVE}.get(kind)
     for name in ids if status is not None else ():
         if run.checkpoints[name].status != REMOVED:
@@ -268,8 +285,8 @@ def replay(store, snapshot=None):
         body = open_envelope(data, b"L")
         assert (body.number(), body.take(16)) == (number + 1, checksum)
         number, checksum = number + 1, data[-16:]
-        _, _, kind = body.id(), *body.numbers(2)
-        if kind > MIRROR:
+        nonce, _, kind = body.id(), *body.numbers(2)
+        if kind > ERASE:
             if not body.flags & MAY_BE_SKIPPED:
                 raise NewerFormatError
             continue
@@ -279,6 +296,8 @@ def replay(store, snapshot=None):
         elif name:
             runs.setdefault(name, new_run())
         apply_record(body, kind, runs.get(name), ids)
+        if kind == ERASE:
+            runs[name].ended.add(nonce)
         body.end()
     return runs
 
@@ -428,7 +447,9 @@ def read_part(store, save, rank, ref):
     for _ in range(body.number()):
         entry = body.entry()
         region, _ = body.region(entry), body.numbers(body.version > 1)
-        pieces[entry, region] = body.each(lambda: read_links(body, packs))
+        pieces[entry, region] = body.each(
+            lambda: (read_links(body, packs), body.numbers(body.version > 1))[0]
+        )
     body.each(lambda: (body.take(24), body.text()))
     body.numbers(body.version > 1)
     body.end()
@@ -454,7 +475,7 @@ def read_checkpoint(store, saved):
     parts = {rank: read_part(store, saved.save, rank, ref) for rank, ref in refs if ref[0]}
     entries, tilings = {}, []
     for _ in range(body.number()):
-        entry, like = body.entry(), body.number()
+        entry, _, like = body.entry(), body.numbers(body.version > 1), body.number()
         tilings.append(
             tilings[like - 1]
             if like
@@ -468,6 +489,16 @@ def read_checkpoint(store, saved):
         entries[kind, name] = shape, whole.tobytes()
     body.end()
     return metadata, entries
+
+
+def read_metadata(store, name, saved):
+    """Of a checkpoint that has an object for it, whether or not it has been removed."""
+    path = store / f"metadata/{xxhash.xxh3_128_hexdigest(name.encode())}/{saved.save}"
+    body = open_envelope(path.read_bytes(), b"D")
+    assert body.id() == saved.save
+    text = body.text()
+    body.end()
+    return text
 
 
 def live(run):

@@ -111,6 +111,11 @@ def test_a_shell_completes_commands_files_and_refs_and_runs_no_name(cli, folder,
     ]
     typed_into(shell, lines, cli, folder)
     first, second = cli.json("ls", folder / "store", "sft")
+    if shell == "bash":  # which closes the quote by itself
+        for done in folder.glob("done*"):
+            done.unlink()
+        typed_into(shell, ["chunkpoint metric store 'sft@pa\t x=2"], cli, folder)
+        assert cli.json("show", folder / "store", "sft@paper")["metrics"]["x"] == 2
     assert (first["metrics"], second["attachments"]) == ({"loss": 1}, ["notes"])
     assert [row["run"] for row in cli.json("policy", folder / "store")] == [HOSTILE]
     assert not (folder / "ran").exists()

@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -22,7 +23,8 @@ int store_options(ckpt_store_options *options, const struct invocation *invocati
                        MOST_THREADS);
     options->flags = flags | (flag_given(line, OPT_DELTAS) ? CKPT_STORE_DELTAS : 0) |
                      (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
-                     (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0);
+                     (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0) |
+                     (flag_given(line, OPT_DRY_RUN) ? CKPT_STORE_DRY_RUN : 0);
     options->threads = (uint32_t)flag_number(line, OPT_THREADS);
     options->min_free_bytes = (uint64_t)flag_number(line, OPT_MIN_FREE);
     options->timeout_ms = flag_number(line, OPT_TIMEOUT);
@@ -91,6 +93,22 @@ int report_change(struct invocation *invocation, const char *what_format, ...)
     return DONE;
 }
 
+const char *would_or_did(const struct invocation *invocation, const char *would, const char *did)
+{
+    return flag_given(invocation->line, OPT_DRY_RUN) ? would : did;
+}
+
+char *describe_nans(const ckpt_info *info, size_t most)
+{
+    size_t named = info->nan_tensor_count < most ? info->nan_tensor_count : most;
+    char *names = joined(info->nan_tensors, named);
+    if (info->nan_count <= (int64_t)named)
+        return names;
+    char *all = formatted("%s and %" PRId64 " more", names, info->nan_count - (int64_t)named);
+    free(names);
+    return all;
+}
+
 const char *state_name(ckpt_state state)
 {
     if (state == CKPT_STATE_LIVE)
@@ -138,6 +156,11 @@ void emit_checkpoint(struct emitter *emitter, const ckpt_info *info)
     emit_close(emitter, '}');
     emit_texts(emitter, "tags", info->tags, info->tag_count);
     emit_texts(emitter, "attachments", info->attachments, info->attachment_count);
+    if (info->nan_count < 0)
+        emit_text(emitter, "nan_count", NULL);
+    else
+        emit_integer(emitter, "nan_count", info->nan_count);
+    emit_texts(emitter, "nan_tensors", info->nan_tensors, info->nan_tensor_count);
     emit_document(emitter, "metadata", info->metadata);
 }
 

@@ -67,7 +67,13 @@ int report_change(struct invocation *invocation, const char *what_format, ...)
 /* Waits for the operation and prints its findings, which matter most when it has failed. */
 int await_findings(ckpt_progress *progress, struct invocation *invocation, const char *doing);
 
+/* The first in a dry run, and else the second. */
+const char *would_or_did(const struct invocation *invocation, const char *would, const char *did);
+
 const char *state_name(ckpt_state state);
+
+/* Up to `most` of the tensors that hold NaN, or "". The caller frees it. */
+char *describe_nans(const ckpt_info *info, size_t most);
 
 /* NULL if the checkpoint lacks it. */
 const ckpt_metric *find_metric(const ckpt_info *info, const char *name);

@@ -15,19 +15,24 @@ enum {
 };
 
 /* xargs takes the quotes off as the shell would, and runs nothing. Readline replaces only $2, which
- * may start after an @ or a colon. */
+ * may start after an @ or a colon. Inside an open quote, it leaves out what could end that or run.
+ */
 static const char BASH[] =
     "_chunkpoint() {\n"
-    "    local words found typed rest\n"
-    "    mapfile -d '' words < <(xargs printf '%s\\0' <<<\"${COMP_LINE:0:COMP_POINT}.\" "
+    "    local words found typed rest quote\n"
+    "    for quote in '' \\' \\\"; do\n"
+    "        mapfile -d '' words < <(xargs printf '%s\\0' <<<\"${COMP_LINE:0:COMP_POINT}.$quote\" "
     "2>/dev/null)\n"
+    "        wait $! && break\n"
+    "    done\n"
     "    ((${#words[@]} > 1)) && [[ ${words[-1]} == *. ]] || return 0\n"
     "    typed=${words[-1]%.}\n"
     "    words[-1]=$typed\n"
     "    COMPREPLY=()\n"
     "    while IFS= read -r found; do\n"
     "        rest=${found:${#typed}}\n"
-    "        [[ -z $rest ]] || printf -v rest %q \"$rest\"\n"
+    "        [[ -z $quote || $rest != *[\\'\\\"\\\\\\$\\`!]* ]] || continue\n"
+    "        [[ -z $rest || $quote ]] || printf -v rest %q \"$rest\"\n"
     "        COMPREPLY+=(\"$2$rest\")\n"
     "    done < <(\"${words[0]}\" " COMPLETION_FLAG " \"${words[@]:1}\" 2>/dev/null)\n"
     "}\n"
@@ -214,7 +219,9 @@ void completion_print(char **words, size_t count)
         awaiting = needs_value ? &option_table[id] : NULL;
     }
     const struct command *command = kept > 0 ? command_named(words[0]) : NULL;
-    if (awaiting)
+    if (awaiting == &option_table[OPT_RUN] && kept > 1)
+        offer_from_store(typed, words[1], awaiting->value);
+    else if (awaiting)
         offer_choices(typed, 0, awaiting->choices);
     else if (!flags_ended && typed[0] == '-')
         offer_flags(typed, command);

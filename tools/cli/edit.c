@@ -1,10 +1,9 @@
-/* The commands that change one checkpoint: metric, tag and rm. */
+/* The commands that change one checkpoint: metric and tag. */
 #include "tools/cli/command.h"
 #include "tools/cli/parse.h"
 #include "tools/cli/text.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static int set_metrics(struct invocation *invocation, ckpt_metric *metrics, size_t count)
 {
@@ -60,70 +59,4 @@ const struct command tag_command = {
     .details = "A tag names one checkpoint of its run, so tagging another moves it.",
     .example = "ckpts sft@best release",
     .run = run_tag,
-};
-
-static unsigned removal_flags(const struct invocation *invocation)
-{
-    return (flag_given(invocation->line, OPT_TAGGED) ? CKPT_REMOVE_TAGGED : 0) |
-           (flag_given(invocation->line, OPT_EVERYWHERE) ? CKPT_REMOVE_EVERYWHERE : 0) |
-           (flag_given(invocation->line, OPT_LOCAL_ONLY) ? CKPT_REMOVE_LOCAL_ONLY : 0);
-}
-
-/* A held save, or a checkpoint that only the mirror has, is not here to pin or to describe. */
-static int remove_unlisted(struct invocation *invocation, const char *address)
-{
-    unsigned flags = removal_flags(invocation);
-    NEED(check(ckpt_store_remove(invocation->store, address, flags)));
-    bool is_held = !(flags & CKPT_REMOVE_EVERYWHERE);
-    if (!invocation->json) {
-        say(stdout, "Removed %s%s", is_held ? "the held save " : "", address);
-        return DONE;
-    }
-    struct emitter emitter = {0};
-    emit_open(&emitter, NULL, '{');
-    emit_text(&emitter, is_held ? "held_save" : "removed", address);
-    emit_close(&emitter, '}');
-    return DONE;
-}
-
-static int run_rm(struct invocation *invocation)
-{
-    const char *address = invocation->operands[1];
-    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
-    /* Elsewhere RUN means RUN@latest. Here it could be read as the whole run. */
-    const char *at = strchr(address, '@');
-    if (!at || !at[1])
-        return misused("'%s' does not say which checkpoint: rm needs RUN@REF", address);
-    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
-    if (!attachment &&
-        ckpt_store_resolve(&invocation->list, invocation->store, address, 0) == CKPT_ENOTFOUND)
-        return remove_unlisted(invocation, address);
-    NEED(pin_checkpoint(invocation, address, attachment ? CKPT_LIST_REMOVED : 0));
-    if (strncmp(invocation->address, address, (size_t)(at - address) + 1) != 0)
-        return misused("rm takes no pattern: '%s' is %s", address, invocation->address);
-    if (attachment) {
-        NEED(check(ckpt_store_detach(invocation->store, invocation->address, attachment)));
-        return report_change(invocation, "Removed the attachment %s of", attachment);
-    }
-    bool tagged = flag_given(invocation->line, OPT_TAGGED);
-    if (ckpt_store_remove(invocation->store, invocation->address, removal_flags(invocation)) !=
-        CKPT_OK)
-        return failed("%s%s", ckpt_error_message(),
-                      invocation->info->tag_count && !tagged ? " (--tagged removes a tagged one)"
-                                                             : "");
-    return report_change(invocation, "Removed");
-}
-
-const struct command rm_command = {
-    .name = "rm",
-    .operands = "STORE RUN@REF",
-    .fewest = 2,
-    .most = 2,
-    .options = TAKES(TAGGED) | TAKES(EVERYWHERE) | TAKES(LOCAL_ONLY) | TAKES(ATTACHMENT),
-    .summary = "Remove a checkpoint or an attachment",
-    .details = "The @REF is required. A removed checkpoint's metrics and attachments stay.\n"
-               "A step or an id may also name a held save, which 'chunkpoint du' lists.\n"
-               "A run that has a mirror needs --everywhere or --local-only.",
-    .example = "ckpts sft@100",
-    .run = run_rm,
 };

@@ -1,6 +1,7 @@
 /* The commands that ask the library for a table: diff, du and sql. */
 #include "tools/cli/command.h"
 #include "tools/cli/grid.h"
+#include "tools/cli/progress.h"
 #include "tools/cli/rows.h"
 #include "tools/cli/text.h"
 
@@ -35,12 +36,20 @@ static int run_diff(struct invocation *invocation)
         ckpt_checkpoint_open(&invocation->checkpoint, invocation->store, invocation->operands[1])));
     NEED(check(ckpt_checkpoint_open(&invocation->other_checkpoint, invocation->store,
                                     invocation->operands[2])));
-    NEED(check(ckpt_checkpoint_diff(&invocation->table, invocation->checkpoint,
-                                    invocation->other_checkpoint)));
+    if (flag_given(invocation->line, OPT_VALUES)) {
+        catch_interrupts();
+        NEED(check(ckpt_checkpoint_diff_values(&invocation->op, invocation->checkpoint,
+                                               invocation->other_checkpoint)));
+        NEED(await_operation(&(ckpt_progress){0}, invocation->op, "Comparing"));
+    } else {
+        NEED(check(ckpt_checkpoint_diff(&invocation->table, invocation->checkpoint,
+                                        invocation->other_checkpoint)));
+    }
+    const ckpt_table *rows = invocation->op ? ckpt_op_report(invocation->op) : invocation->table;
     if (invocation->json)
-        rows_print_json(invocation->table);
+        rows_print_json(rows);
     else
-        print_diff(invocation->table, flag_given(invocation->line, OPT_ALL));
+        print_diff(rows, flag_given(invocation->line, OPT_ALL));
     return DONE;
 }
 
@@ -49,10 +58,11 @@ const struct command diff_command = {
     .operands = "STORE RUN@REF RUN@REF",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(ALL) | TAKES(FORCE),
+    .options = TAKES(VALUES) | TAKES(ALL) | TAKES(FORCE),
     .summary = "Show which tensors differ between two checkpoints",
-    .details = "Only manifests are read. The table leaves out unchanged entries by default; JSON\n"
-               "has them all.",
+    .details = "Without --values, only manifests are read. RELATIVE DIFF is the norm of the\n"
+               "difference over that of the first checkpoint. The table leaves out unchanged\n"
+               "entries by default; JSON has them all.",
     .example = "ckpts sft@100 sft@latest",
     .run = run_diff,
 };

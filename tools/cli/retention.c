@@ -124,8 +124,8 @@ static int run_prune(struct invocation *invocation)
 {
     bool dry_run = flag_given(invocation->line, OPT_DRY_RUN);
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
-    NEED(check(ckpt_store_prune(&invocation->table, invocation->store, invocation->operands[1],
-                                dry_run ? CKPT_PRUNE_DRY_RUN : 0)));
+    NEED(
+        check(ckpt_store_prune(&invocation->table, invocation->store, invocation->operands[1], 0)));
     if (invocation->json) {
         rows_print_json(invocation->table);
         return DONE;
@@ -145,7 +145,7 @@ const struct command prune_command = {
     .options = TAKES(DRY_RUN),
     .summary = "Remove the checkpoints that no rule keeps",
     .details = "Every save does this for its own run. Use it after changing a policy or adding\n"
-               "metrics.",
+               "metrics. RUN may be a pattern. --dry-run shows which rule keeps each checkpoint.",
     .example = "ckpts sft --dry-run",
     .run = run_prune,
 };

@@ -8,7 +8,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -48,26 +47,6 @@ size_t rows_matching(const ckpt_table *table, const char *column, const char *te
 
 /* ---- JSON ---- */
 
-/* A join may repeat a column's name, and a reader of JSON would keep only one of the values. */
-static char **distinct_keys(const ckpt_table *table)
-{
-    char **keys = allocate(ckpt_table_columns(table), sizeof *keys);
-    json_t *repeats = present(json_object()); /* by key: how often it has been asked for */
-    for (size_t i = 0; i < ckpt_table_columns(table); i++) {
-        const char *name = ckpt_table_column_name(table, i);
-        json_t *count = json_object_get(repeats, name);
-        keys[i] = formatted("%s", name);
-        while (json_object_get(repeats, keys[i])) {
-            json_integer_set(count, json_integer_value(count) + 1);
-            free(keys[i]);
-            keys[i] = formatted("%s:%lld", name, json_integer_value(count));
-        }
-        json_object_set_new_nocheck(repeats, keys[i], present(json_integer(0)));
-    }
-    json_decref(repeats);
-    return keys;
-}
-
 static void emit_value(struct emitter *emitter, const char *name, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER)
@@ -78,22 +57,26 @@ static void emit_value(struct emitter *emitter, const char *name, const ckpt_val
         emit_text(emitter, name, value->text);
 }
 
+void row_emit(struct emitter *emitter, const ckpt_table *table, size_t row, size_t first_column)
+{
+    for (size_t i = first_column; i < ckpt_table_columns(table); i++)
+        emit_value(emitter, ckpt_table_column_key(table, i), ckpt_table_get(table, row, i));
+}
+
+void rows_emit(struct emitter *emitter, const char *name, const ckpt_table *table)
+{
+    emit_open(emitter, name, '[');
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        emit_open(emitter, NULL, '{');
+        row_emit(emitter, table, row, 0);
+        emit_close(emitter, '}');
+    }
+    emit_close(emitter, ']');
+}
+
 void rows_print_json(const ckpt_table *table)
 {
-    struct emitter emitter = {0};
-    size_t columns = ckpt_table_columns(table);
-    char **keys = distinct_keys(table);
-    emit_open(&emitter, NULL, '[');
-    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
-        emit_open(&emitter, NULL, '{');
-        for (size_t i = 0; i < columns; i++)
-            emit_value(&emitter, keys[i], ckpt_table_get(table, row, i));
-        emit_close(&emitter, '}');
-    }
-    emit_close(&emitter, ']');
-    for (size_t i = 0; i < columns; i++)
-        free(keys[i]);
-    free(keys);
+    rows_emit(&(struct emitter){0}, NULL, table);
 }
 
 /* ---- CSV ---- */
@@ -197,21 +180,34 @@ static void add_friendly(struct grid *out, const char *name, const ckpt_value *v
         grid_text(out, show_size((uint64_t)value->integer).text);
     else if (value->text && strcmp(name, "id") == 0)
         grid_cell(out, SHORT_ID, value->text);
+    else if (value->type == CKPT_VALUE_REAL)
+        grid_text(out, show_rounded(value->real).text);
     else
         add_exact(out, value);
 }
 
+void row_add_headings(struct grid *out, const ckpt_table *table, size_t first_column)
+{
+    for (size_t i = first_column; i < ckpt_table_columns(table); i++)
+        add_heading(out, ckpt_table_column_name(table, i), column_alignment(table, i));
+}
+
+void row_add_cells(struct grid *out, const ckpt_table *table, size_t row, size_t first_column)
+{
+    for (size_t i = first_column; i < ckpt_table_columns(table); i++)
+        add_friendly(out, ckpt_table_column_name(table, i),
+                     row < ckpt_table_rows(table) ? ckpt_table_get(table, row, i)
+                                                  : &(ckpt_value){0});
+}
+
 void rows_print_report(const ckpt_table *table, bool (*wanted)(const ckpt_table *, size_t row))
 {
-    size_t columns = ckpt_table_columns(table);
     struct grid out = {.hide_empty = true};
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         if (wanted && !wanted(table, row))
             continue;
-        for (size_t i = out.columns; i < columns; i++)
-            add_heading(&out, ckpt_table_column_name(table, i), column_alignment(table, i));
-        for (size_t i = 0; i < columns; i++)
-            add_friendly(&out, ckpt_table_column_name(table, i), ckpt_table_get(table, row, i));
+        row_add_headings(&out, table, out.columns);
+        row_add_cells(&out, table, row, 0);
     }
     grid_finish(&out);
 }

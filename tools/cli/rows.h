@@ -2,6 +2,9 @@
 #ifndef TOOLS_CLI_ROWS_H
 #define TOOLS_CLI_ROWS_H
 
+#include "tools/cli/grid.h"
+#include "tools/cli/json.h"
+
 #include <chunkpoint/table.h>
 #include <stdbool.h>
 
@@ -14,6 +17,13 @@ size_t rows_matching(const ckpt_table *table, const char *column, const char *te
 
 /* An array of objects. */
 void rows_print_json(const ckpt_table *table);
+void rows_emit(struct emitter *emitter, const char *name, const ckpt_table *table);
+
+/* For adding a table's columns, from one on, to an open object or to another table. Past the last
+ * row, the cells are empty. */
+void row_emit(struct emitter *emitter, const ckpt_table *table, size_t row, size_t first_column);
+void row_add_headings(struct grid *out, const ckpt_table *table, size_t first_column);
+void row_add_cells(struct grid *out, const ckpt_table *table, size_t row, size_t first_column);
 
 void rows_print_csv(const ckpt_table *table);
 

@@ -9,12 +9,13 @@ static int await_sending(struct invocation *invocation, const char *doing)
     NEED(await_findings(&progress, invocation, doing));
     if (invocation->json)
         return DONE;
+    const char *sent = would_or_did(invocation, "Would send about", "Sent");
     if (progress.total_bytes == 0 && progress.written_bytes == 0)
         puts("Nothing to send");
     else if (progress.total_bytes == 0)
-        printf("Sent %s\n", show_size(progress.written_bytes).text);
+        printf("%s %s\n", sent, show_size(progress.written_bytes).text);
     else
-        printf("Sent %s for %s\n", show_size(progress.written_bytes).text,
+        printf("%s %s for %s\n", sent, show_size(progress.written_bytes).text,
                show_size(progress.total_bytes).text);
     return DONE;
 }
@@ -39,13 +40,14 @@ const struct command sync_command = {
     .operands = "SRC DST [RUN[@REF]]...",
     .fewest = 2,
     .most = SIZE_MAX,
-    .options = TAKES(AS) | TAKES(PRUNE) | TAKES(MIN_FREE) | TAKES(FORCE),
+    .options = TAKES(AS) | TAKES(PRUNE) | TAKES(DRY_RUN) | TAKES(MIN_FREE) | TAKES(FORCE),
     .summary = "Copy checkpoints to another store",
     .details =
         "It sends only the chunks that DST lacks, checks each, and goes on where it was\n"
         "interrupted. Metrics, tags, attachments and bases come along, and with a whole run\n"
         "that is new in DST, its policy. Nothing is removed without --prune. Without a run it\n"
-        "copies them all. RUN@REF also brings back a checkpoint that DST has removed.",
+        "copies them all, and RUN may be a pattern. Naming a checkpoint or a run also brings\n"
+        "it back if DST has removed it.",
     .example = "ckpts s3://team/ckpts sft@best",
     .run = run_sync,
 };
@@ -64,7 +66,7 @@ const struct command drain_command = {
     .operands = "LOCAL",
     .fewest = 1,
     .most = 1,
-    .options = TAKES(TO),
+    .options = TAKES(TO) | TAKES(DRY_RUN),
     .summary = "Send what a dead job has left on this disk to its mirror",
     .details = "Run it on each of the job's nodes, in any order. A node's share is held in the\n"
                "mirror for a week, and the drain that finds every share commits the checkpoint.\n"

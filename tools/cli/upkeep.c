@@ -15,7 +15,8 @@ static int run_gc(struct invocation *invocation)
     NEED(check(ckpt_store_gc(&invocation->op, invocation->store, &options)));
     NEED(await_findings(&progress, invocation, "Collecting"));
     if (!invocation->json)
-        printf("Freed %s\n", show_size(progress.freed_bytes).text);
+        printf("%s %s\n", would_or_did(invocation, "Would free", "Freed"),
+               show_size(progress.freed_bytes).text);
     return DONE;
 }
 
@@ -24,7 +25,7 @@ const struct command gc_command = {
     .operands = "STORE",
     .fewest = 1,
     .most = 1,
-    .options = TAKES(SILENT_FOR),
+    .options = TAKES(SILENT_FOR) | TAKES(DRY_RUN),
     .summary = "Delete what no checkpoint or open save needs",
     .details = "This clears up after killed jobs. It is safe beside writers, readers and other\n"
                "collectors. Objects that the log does not know are reported, not deleted.",

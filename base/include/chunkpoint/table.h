@@ -34,6 +34,9 @@ CKPT_API size_t ckpt_table_columns(const ckpt_table *table);
 CKPT_API const char *ckpt_table_column_name(const ckpt_table *table, size_t column);
 CKPT_API const ckpt_value *ckpt_table_get(const ckpt_table *table, size_t row, size_t column);
 
+/* The name, made distinct as "name:1", "name:2" and so on where a query repeats it. */
+CKPT_API const char *ckpt_table_column_key(const ckpt_table *table, size_t column);
+
 CKPT_API void ckpt_table_free(ckpt_table *table);
 
 #ifdef __cplusplus

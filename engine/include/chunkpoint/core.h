@@ -19,7 +19,8 @@ enum {
     CKPT_MAX_RULES = 256,       /* in one policy */
     CKPT_MAX_METADATA_BYTES = 1 << 22,
     CKPT_MAX_RANKS = 1 << 20,
-    CKPT_ID_SIZE = 33 /* 32 hex digits and a terminator */
+    CKPT_MAX_NAN_NAMES = 8, /* in a ckpt_info */
+    CKPT_ID_SIZE = 33       /* 32 hex digits and a terminator */
 };
 
 typedef struct ckpt_store ckpt_store;

@@ -45,6 +45,9 @@ CKPT_API const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoi
 CKPT_API const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                                 const char *name, int32_t rank);
 
+/* Whether its save found NaN in the entry at this index. */
+CKPT_API unsigned ckpt_checkpoint_has_nan(const ckpt_checkpoint *checkpoint, size_t index);
+
 /* How many bytes of packs its finished loads have fetched in this process. */
 CKPT_API uint64_t ckpt_checkpoint_read_bytes(const ckpt_checkpoint *checkpoint);
 

@@ -31,6 +31,13 @@ enum {
  * last two flags. */
 CKPT_API int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags);
 
+/* Removes the runs that a name or a pattern matches, with their metrics, metadata, attachments and
+ * policies, and cleans up after them. Their jobs can save no more, and the names are free again.
+ * It takes the same flags, and removes none if any is refused, as one is that has the base of a run
+ * that stays. Report: run, checkpoints, attachments, logical_bytes, mirror. */
+CKPT_API int ckpt_store_remove_run(ckpt_op **op, ckpt_store *store, const char *run,
+                                   unsigned flags);
+
 /* Removes the attachment of this name. */
 CKPT_API int ckpt_store_detach(ckpt_store *store, const char *address, const char *name);
 
@@ -38,7 +45,7 @@ enum {
     CKPT_PRUNE_DRY_RUN = 1 << 0
 };
 
-/* Applies the policy of a run, or with NULL of every run.
+/* Applies the policy of a run, of a pattern's runs, or with NULL of every run.
  * Columns: run, step, id, action ("keep" or "remove"), kept_by (the rules, or null). */
 CKPT_API int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run,
                               unsigned flags);
@@ -85,9 +92,10 @@ typedef struct ckpt_sync_options {
 #define CKPT_SYNC_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_sync_options)
 
 /* Copies checkpoints that `destination` lacks or has lost, with their ids, order, bases, metrics,
- * tags and attachments. Each of `selection` is a run or a "RUN@REF"; none means everything. A whole
- * run that is new there gets its policy too. Only missing chunks are sent, each checked against its
- * SHA-256, and what an interrupted sync has sent is not sent again.
+ * tags and attachments. Each of `selection` is a run or a "RUN@REF", where a pattern stands for
+ * each of its runs; none means everything. A whole run that is new there gets its policy too. Only
+ * missing chunks are sent, each checked against its SHA-256, and what an interrupted sync has sent
+ * is not sent again.
  *
  * It removes nothing, and skips what the destination has itself removed unless that is named or is
  * a base. A run there of the same name and another history gives CKPT_ECONFLICT. A damaged
@@ -108,6 +116,23 @@ CKPT_API int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *
  * some bytes cannot be compared; they count as changed). */
 CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to);
 
+/* The same, and reads the tensors that differ and have one shape, whatever their dtypes, through a
+ * window of 64 MiB. That settles "resharded". The report has those columns, and changed_values,
+ * max_diff, diff_norm (the L2 norm of the difference) and relative_diff (that over the norm of
+ * `from`), which are null for other entries. Two NaN count as equal. */
+CKPT_API int ckpt_checkpoint_diff_values(ckpt_op **op, ckpt_checkpoint *from, ckpt_checkpoint *to);
+
+/* Reads every tensor, and holds none. Report, in the order of the entries: name, kind, rank, norm
+ * (L2), min, max, mean, nans, infinities. The four are of the finite values, and null without any
+ * or for a dtype narrower than a byte. A complex tensor has only a norm, and counts its parts. */
+CKPT_API int ckpt_checkpoint_stats(ckpt_op **op, ckpt_checkpoint *checkpoint);
+
+/* A checkpoint's relatives. Columns: relation, run, step, id, state; only `id` is known of one that
+ * the store lacks. `relation` is "parent" for what it continued from; "origin" for what its run was
+ * forked from, and then that one's run, and so on; "base"; and "fork" for the first checkpoint of
+ * each run that was forked from it. */
+CKPT_API int ckpt_store_lineage(ckpt_table **table, ckpt_store *store, const char *address);
+
 /* Space by run, and in a last row whose run is null for the whole store. It counts only bytes that
  * are present. Columns:
  *
@@ -117,10 +142,11 @@ CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckp
  *     shared_bytes   the part of that which other runs need too
  *     dead_bytes     what ended saves left, and nothing needs
  *     held_bytes     what only held saves need; such a save is written whole, and has no outcome
- *     disk_bytes     stored, dead and held bytes, and those of saves under way. The last row adds
- *                    unknown saves, the log, its snapshots, and the catalog if it lies in the
- * store. A backend's hidden files, such as half-written objects, are not counted. held_saves
- * "STEP:ID" for each of a run's, with spaces between, or null
+ *     disk_bytes     stored, dead and held bytes, and those of saves under way
+ *     held_saves     "STEP:ID" for each of a run's, with spaces between, or null
+ *
+ * The last row adds what removed runs have left, unknown saves, metadata, the log, its snapshots,
+ * and the catalog if it lies in the store. A backend's hidden files are not counted.
  */
 CKPT_API int ckpt_store_usage(ckpt_table **table, ckpt_store *store);
 

@@ -20,7 +20,10 @@ enum {
     CKPT_STORE_FORCE = 1 << 3,
     /* Saves and imports store a chunk that has changed little as a delta from its last version.
      * Reading needs no flag. */
-    CKPT_STORE_DELTAS = 1 << 4
+    CKPT_STORE_DELTAS = 1 << 4,
+    /* Removals, cleanups, drains and syncs into the store report what they would do, and change
+     * only this handle's view, which is of the moment when it opened. Saves are refused. */
+    CKPT_STORE_DRY_RUN = 1 << 5
 };
 
 typedef struct ckpt_store_options {
@@ -86,6 +89,10 @@ typedef struct ckpt_info {
     /* On one node's disk, this is share number `share`, from 0, of `share_count`, and `new_bytes`
      * is that node's. A count of 0 means a whole checkpoint. */
     uint32_t share, share_count;
+    /* How many of its tensors hold NaN, or -1 if its save did not look; and the first few names. */
+    int64_t nan_count;
+    const char *const *nan_tensors;
+    size_t nan_tensor_count;
 } ckpt_info;
 
 enum {
@@ -127,8 +134,8 @@ typedef enum ckpt_rule_kind {
 
 /* A policy is a union of rules. No rules, or a count of 0, keeps everything. The latest checkpoint,
  * tagged ones and bases in use are always kept. So is a fallback while newer checkpoints look
- * worse: the last before a metric turned non-finite, before a rollback, or before saves with fewer
- * parts. The first lowest or highest rule defines "best". */
+ * worse: the last before a metric turned non-finite or tensors NaN, before a rollback, or before
+ * saves with fewer parts. The first lowest or highest rule defines "best". */
 typedef struct ckpt_rule {
     uint32_t struct_size;
     ckpt_rule_kind kind;
@@ -144,7 +151,7 @@ CKPT_API int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckp
                                    size_t count);
 
 /* Columns: run, rule (as text), kind ("last", "lowest", "highest", "every", "younger" or
- * "unmeasured"), count, metric, from_step. NULL means every run. */
+ * "unmeasured"), count, metric, from_step. `run` may be a pattern, and NULL means every run. */
 CKPT_API int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run);
 
 #ifdef __cplusplus

@@ -231,7 +231,8 @@ Test(codec, an_encoding_that_does_not_pay_gives_up_within_its_slack)
         for (size_t size = 64; size <= CHUNK; size *= 4) {
             uint8_t *stored = mem_alloc(size + TIERED_SLACK_BYTES, 1);
             uint8_t *scratch = mem_alloc(TIERED_SCRATCH_BYTES, 1);
-            cr_assert_eq(tiered_encode(stored, &form, (ckpt_bytes){data, size}, scratch), 0);
+            cr_assert_eq(
+                tiered_encode(stored, &(bool){false}, &form, (ckpt_bytes){data, size}, scratch), 0);
             mem_free(stored);
             mem_free(scratch);
         }

@@ -68,6 +68,7 @@ def measure_calls(bench: Bench, small: Path, large: Path, steps: int) -> Iterato
     # Saves come last, so that the reads see exactly the stores that were built.
     yield compare("ls RUN, new process", lambda s: timed(engine.command, "ls", s, RUN))
     yield compare("best, new process", lambda s: timed(engine.command, "show", s, f"{RUN}@best"))
+    yield compare("ls PATTERN, new process", lambda s: timed(engine.command, "ls", s, f"{RUN}*"))
     with engine.open(small, RUN) as in_small, engine.open(large, RUN) as in_large:
         runs = {small: in_small, large: in_large}
         yield compare("ls RUN, open store", lambda store: timed(runs[store].count))
@@ -89,4 +90,12 @@ def measure(bench: Bench) -> Iterator[Result]:
         growth = sizes[2] / sizes[1]
         name = f"rebuilding the catalog of a store {growth:g} times as large"
         yield ratio(name, times, large.name, middle.name, at_most=growth)
+        for name, *words in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
+            trials = {
+                s.name: partial(timed, bench.engine.command, words[0], s, words[1])
+                for s in (middle, large)
+            }
+            times = bench.race(trials, bench.rounds * REPEATS)
+            name += f" of a pattern that matches {growth:g} times as much"
+            yield ratio(name, times, large.name, middle.name, at_most=growth)
         yield from measure_calls(bench, small, large, steps)

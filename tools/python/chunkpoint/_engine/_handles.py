@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -43,6 +42,8 @@ class Checkpoint:
     parent: str | None  # the id of the checkpoint that it continued from
     base: str | None  # the address of the stored checkpoint that it needs
     attachments: list[str]
+    nan_count: int | None  # how many tensors hold NaN; None if its save did not look
+    nan_tensors: list[str]  # the first few of them
 
     @property
     def address(self) -> str:
@@ -65,6 +66,8 @@ def describe(info: c.Info) -> Checkpoint:
         parent=info.parent.decode() if info.parent else None,
         base=info.base.decode() if info.base else None,
         attachments=[name.decode() for name in info.attachments[: info.attachment_count]],
+        nan_count=None if info.nan_count < 0 else info.nan_count,
+        nan_tensors=[name.decode() for name in info.nan_tensors[: info.nan_tensor_count]],
     )
 
 
@@ -86,11 +89,7 @@ def read_table(handle: Any) -> list[dict[str, Any]]:
         return (None, value.integer, value.real, text)[value.type]
 
     columns = range(lib.ckpt_table_columns(handle))
-    names: list[str] = []
-    for column in columns:  # a join may repeat a name, and a dict would keep only one value
-        name = lib.ckpt_table_column_name(handle, column).decode()
-        free = (f"{name}:{number}" if number else name for number in itertools.count())
-        names.append(next(each for each in free if each not in names))
+    names = [lib.ckpt_table_column_key(handle, column).decode() for column in columns]
     rows = range(lib.ckpt_table_rows(handle))
     return [{names[column]: cell(row, column) for column in columns} for row in rows]
 

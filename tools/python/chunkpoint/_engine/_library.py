@@ -24,7 +24,7 @@ TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
 PIECE_DEVICE, PIECE_DEFERRED = 16, 32
 STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION, STORE_DELTAS = 1, 2, 4, 16
-STORE_FORCE = 8
+STORE_FORCE, STORE_DRY_RUN = 8, 32
 WATCH_NEWEST = 1
 LIST_REMOVED, LIST_METADATA, LIST_PATTERN = 1, 2, 4
 REMOVE_TAGGED, REMOVE_EVERYWHERE, REMOVE_LOCAL_ONLY = 1, 2, 4
@@ -141,6 +141,9 @@ class Info(ctypes.Structure):
         ("attachment_count", c_size_t),
         ("share", u32),
         ("share_count", u32),
+        ("nan_count", i64),
+        ("nan_tensors", POINTER(c_char_p)),
+        ("nan_tensor_count", c_size_t),
     )
 
 
@@ -338,7 +341,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_dtype_bits": (c_uint, c_uint),
     "ckpt_table_rows": (c_size_t, _P),
     "ckpt_table_columns": (c_size_t, _P),
-    "ckpt_table_column_name": (_TEXT, _P, c_size_t),
+    "ckpt_table_column_key": (_TEXT, _P, c_size_t),
     "ckpt_table_get": (POINTER(Value), _P, c_size_t, c_size_t),
     "ckpt_table_free": (None, _P),
     "ckpt_op_wait": (c_int, _P, i64),
@@ -360,6 +363,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_store_attach": (c_int, _P, _P, _TEXT, _TEXT, _TEXT),
     "ckpt_store_detach": (c_int, _P, _TEXT, _TEXT),
     "ckpt_store_remove": (c_int, _P, _TEXT, c_uint),
+    "ckpt_store_remove_run": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_store_lineage": (c_int, _P, _P, _TEXT),
     "ckpt_store_policy": (c_int, _P, _P, _TEXT),
     "ckpt_store_set_policy": (c_int, _P, _TEXT, _P, c_size_t),
     "ckpt_store_prune": (c_int, _P, _P, _TEXT, c_uint),
@@ -403,6 +408,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_checkpoint_read_bytes": (u64, _P),
     "ckpt_checkpoint_count": (c_size_t, _P),
     "ckpt_checkpoint_entry": (POINTER(Entry), _P, c_size_t),
+    "ckpt_checkpoint_stats": (c_int, _P, _P),
+    "ckpt_checkpoint_diff_values": (c_int, _P, _P, _P),
     "ckpt_checkpoint_diff": (c_int, _P, _P, _P),
     "ckpt_export_choose": (c_int, _P, _P, _TEXT, _P),
     "ckpt_checkpoint_export": (c_int, _P, _P, _TEXT, _P),

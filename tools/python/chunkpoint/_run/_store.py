@@ -46,6 +46,11 @@ def _run(name: str | None) -> bytes | None:
     return None if name is None else text(name, "the run's name")
 
 
+def _removal(tagged: bool, everywhere: bool, local_only: bool) -> int:
+    flags = c.REMOVE_TAGGED * bool(tagged) | c.REMOVE_EVERYWHERE * bool(everywhere)
+    return flags | c.REMOVE_LOCAL_ONLY * bool(local_only)
+
+
 def _value(value: Any) -> c.Value:
     if value is None:
         return c.Value(c.VALUE_NULL)
@@ -89,7 +94,8 @@ class Store:
             "min_free_bytes": _options.size(min_free, "min_free"),
         }
         flags = c.STORE_READ_ONLY * bool(read_only) | c.STORE_FORCE * bool(force)
-        address, options = self._opening(self.address, c.STORE_MUST_EXIST | flags)
+        self._flags = c.STORE_MUST_EXIST | flags
+        address, options = self._opening(self.address, self._flags)
         self._handle = create(lib.ckpt_store_open, address, ctypes.byref(options))
         self._close = weakref.finalize(self, lib.ckpt_store_close, self._handle)
         self._calls, self._idle = 0, threading.Condition()
@@ -132,6 +138,19 @@ class Store:
     def _other(self, store: Place | Store, flags: int) -> AbstractContextManager[ctypes.c_void_p]:
         place = store.address if isinstance(store, Store) else store
         return opened_store(*self._opening(place, flags), _warn)
+
+    @contextmanager
+    def _changing(self, dry_run: bool) -> Iterator[ctypes.c_void_p]:
+        with self._calling() as store, ExitStack() as stack:
+            flags = self._flags & ~c.STORE_READ_ONLY | c.STORE_DRY_RUN
+            yield stack.enter_context(self._other(self, flags)) if dry_run else store
+
+    @contextmanager
+    def _opened(self, address: Address) -> Iterator[ctypes.c_void_p]:
+        with self._calling() as store:
+            handle = create(lib.ckpt_checkpoint_open, store, _address(address))
+            with opened(handle):
+                yield handle
 
     def _run_of(self, checkpoint: Checkpoint) -> Run:
         return open_run(self.address, checkpoint.run, group=False, read_only=True, **self._for_runs)
@@ -187,14 +206,22 @@ class Store:
         with self._calling() as store:
             return take_table(create(lib.ckpt_store_usage, store))
 
-    def diff(self, one: Address, other: Address) -> Rows:
-        """How each entry differs between two checkpoints."""
-        with self._calling() as store, ExitStack() as stack:
-            both = [
-                stack.enter_context(opened(create(lib.ckpt_checkpoint_open, store, _address(each))))
-                for each in (one, other)
-            ]
-            return take_table(create(lib.ckpt_checkpoint_diff, *(each.handle for each in both)))
+    def lineage(self, address: Address) -> Rows:
+        """A checkpoint's parent and base, what its run was forked from, and its own forks."""
+        with self._calling() as store:
+            return take_table(create(lib.ckpt_store_lineage, store, _address(address)))
+
+    def stats(self, address: Address) -> Rows:
+        """Reads each tensor for its norm, range and mean, and counts its NaN and infinities."""
+        with self._opened(address) as checkpoint:
+            return finish(create(lib.ckpt_checkpoint_stats, checkpoint), True, "Reading")
+
+    def diff(self, one: Address, other: Address, *, values: bool = False) -> Rows:
+        """How each entry differs between two checkpoints, and with `values` how far."""
+        with self._opened(one) as first, self._opened(other) as second:
+            if not values:
+                return take_table(create(lib.ckpt_checkpoint_diff, first, second))
+            return finish(create(lib.ckpt_checkpoint_diff_values, first, second), True, "Comparing")
 
     # Reading
 
@@ -289,18 +316,34 @@ class Store:
         tagged: bool = False,
         everywhere: bool = False,
         local_only: bool = False,
+        dry_run: bool = False,
     ) -> None:
         """Removes a checkpoint, whose metrics and attachments stay. With `tagged` it may have a
-        tag. A run that has a mirror needs one of the other two."""
+        tag. A run that has a mirror needs `everywhere` or `local_only`."""
         if not (name := _address(address)).partition(b"@")[2]:
-            raise InvalidError(f"{address!r} does not say which checkpoint: remove() needs RUN@REF")
-        flags = c.REMOVE_TAGGED * bool(tagged) | c.REMOVE_EVERYWHERE * bool(everywhere)
-        flags |= c.REMOVE_LOCAL_ONLY * bool(local_only)
-        with self._calling() as store:
-            check(lib.ckpt_store_remove(store, name, flags))
+            raise InvalidError(
+                f"{address!r} does not say which checkpoint: remove() needs RUN@REF, and "
+                "remove_run() takes all of a run"
+            )
+        with self._changing(dry_run) as store:
+            check(lib.ckpt_store_remove(store, name, _removal(tagged, everywhere, local_only)))
+
+    def remove_run(
+        self,
+        run: str,
+        *,
+        tagged: bool = False,
+        everywhere: bool = False,
+        local_only: bool = False,
+        dry_run: bool = False,
+    ) -> Rows:
+        """Removes a run, or those of a pattern, with their metrics, metadata and attachments."""
+        request = text(run, "the run's name"), _removal(tagged, everywhere, local_only)
+        with self._changing(dry_run) as store:
+            return finish(create(lib.ckpt_store_remove_run, store, *request), True, "Removing")
 
     def policy(self, run: str | None = None) -> Rows:
-        """The keep rules of a run, or of all."""
+        """The keep rules of a run, of a pattern's runs or of all."""
         with self._calling() as store:
             return take_table(create(lib.ckpt_store_policy, store, _run(run)))
 
@@ -325,15 +368,15 @@ class Store:
     # Upkeep
 
     def prune(self, run: str | None = None, *, dry_run: bool = False) -> Rows:
-        """Applies the rules of a run, or of all, and says what became of each checkpoint."""
+        """Applies the rules of those runs, or of all, and says what became of each checkpoint."""
         with self._calling() as store:
             flags = c.PRUNE_DRY_RUN * bool(dry_run)
             return take_table(create(lib.ckpt_store_prune, store, _run(run), flags))
 
-    def gc(self, *, silent_for: Seconds | None = None) -> Rows:
+    def gc(self, *, silent_for: Seconds | None = None, dry_run: bool = False) -> Rows:
         """Deletes what killed jobs left behind. It is safe beside any other use of the store."""
         options = c.GcOptions(silent_ms=_options.milliseconds(silent_for, "silent_for"))
-        with self._calling() as store:
+        with self._changing(dry_run) as store:
             op = create(lib.ckpt_store_gc, store, ctypes.byref(options))
             return finish(op, True, "Collecting")
 
@@ -358,6 +401,7 @@ class Store:
         *,
         as_run: str | None = None,
         prune: bool = False,
+        dry_run: bool = False,
     ) -> Rows:
         """Copies what `destination` lacks, and creates it if need be. `only` has runs and
         addresses."""
@@ -365,15 +409,16 @@ class Store:
         names = _options.array(ctypes.c_char_p, list(map(_address, chosen or ())))
         if chosen is not None and not names:  # which to the engine means everything
             return []
+        flags = c.STORE_DRY_RUN * bool(dry_run)
         options = c.SyncOptions(flags=c.SYNC_PRUNE * bool(prune), **{"as": _run(as_run)})
-        with self._calling() as store, self._other(destination, 0) as other:
+        with self._calling() as store, self._other(destination, flags) as other:
             request = store, other, names, len(names), ctypes.byref(options)
             return finish(create(lib.ckpt_store_sync_with, *request), True, "Syncing")
 
-    def drain(self, to: Place | None = None) -> Rows:
+    def drain(self, to: Place | None = None, *, dry_run: bool = False) -> Rows:
         """Sends what a dead job has left on this disk to its mirror, or else `to` a store."""
         other = None if to is None else text(_options.path(to, "the store"), "the store's address")
-        with self._calling() as store:
+        with self._changing(dry_run) as store:
             return finish(create(lib.ckpt_store_drain, store, other), True, "Draining")
 
 

@@ -3,7 +3,7 @@
 #include "base/map.h"
 #include "base/table.h"
 #include "engine/formats/layout.h"
-#include "engine/load/internal.h"
+#include "engine/inspect/streaming.h"
 
 #include <string.h>
 
@@ -72,12 +72,7 @@ static void add_row(ckpt_table *table, const ckpt_entry *entry, const char *chan
     /* How an import's files were named and split is no part of what they held. */
     if (entry->kind == CKPT_BLOB && strcmp(entry->name, LAYOUT_BLOB) == 0)
         return;
-    table_add_text(table, entry->name);
-    table_add_text(table, kind_name(entry->kind));
-    if (entry->rank == CKPT_SHARED)
-        table_add_null(table);
-    else
-        table_add_integer(table, entry->rank);
+    table_add_entry(table, entry);
     table_add_text(table, change);
     table_add_integer(table, (int64_t)entry->size);
     table_add_integer(table, (int64_t)changed);
