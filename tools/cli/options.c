@@ -66,6 +66,7 @@ const struct option option_table[OPTION_COUNT] = {
     OPTION(CATALOG, "--catalog", NULL, "bring the SQLite file up to date and print its path"),
     OPTION(CSV, "--csv", NULL, "print CSV"),
     OPTION(OUTPUT, "--output", "FILE", "the page to write", .letter = "-o"),
+    OPTION(RANK_BY, "--rank-by", "METRIC", "rank the runs by this: METRIC[:min|:max]"),
     OPTION(JSON, "--json", NULL, "print JSON"),
     OPTION(THREADS, "--threads", "N", "for hashing and coding (default: the cores, up to 8)",
            parse_count, OPTION_POSITIVE),

@@ -52,6 +52,7 @@ enum option_id {
     OPT_CATALOG,
     OPT_CSV,
     OPT_OUTPUT,
+    OPT_RANK_BY,
     OPT_JSON,
     OPT_THREADS,
     OPT_TIMEOUT,

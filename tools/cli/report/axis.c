@@ -99,6 +99,21 @@ static void add_tick(struct axis *axis, long double value, long double interval)
     axis->ticks[axis->tick_count++].label = label_tick(axis->kind, value, interval);
 }
 
+/* Ticks at 1, 2 and 5 times the powers of ten, for fewer than three decades. */
+static void finish_few_decades(struct axis *axis)
+{
+    long double tick = round_interval(axis->low / 2.6L), high = axis->high;
+    while (round_interval(tick * 1.5L) <= axis->low)
+        tick = round_interval(tick * 1.5L);
+    axis->kind = AXIS_DECADES;
+    axis->low = axis->high = tick;
+    add_tick(axis, tick, tick);
+    while (axis->high < high && axis->tick_count < MOST_TICKS) {
+        axis->high = round_interval(axis->high * 1.5L);
+        add_tick(axis, axis->high, axis->high);
+    }
+}
+
 static void finish_decades(struct axis *axis)
 {
     int first = (int)floorl(log10l(axis->low));
@@ -129,8 +144,16 @@ static void widen(struct axis *axis)
 
 void axis_finish(struct axis *axis)
 {
-    if (axis->kind == AXIS_VALUES && axis->low > 0 && axis->high / axis->low >= 1000) {
+    long double ratio = axis->low > 0 ? axis->high / axis->low : 0;
+    bool is_close = axis->kind == AXIS_CLOSE_VALUES;
+    if (is_close)
+        axis->kind = AXIS_VALUES;
+    if (axis->kind == AXIS_VALUES && ratio >= 1000) {
         finish_decades(axis);
+        return;
+    }
+    if (is_close && ratio >= 10) {
+        finish_few_decades(axis);
         return;
     }
     widen(axis);

@@ -6,7 +6,8 @@
 #include "tools/cli/text.h"
 
 enum axis_kind {
-    AXIS_VALUES, /* becomes AXIS_DECADES when positive values span several */
+    AXIS_VALUES,       /* becomes AXIS_DECADES when positive values span several */
+    AXIS_CLOSE_VALUES, /* likewise, but sooner, to part curves that end close together */
     AXIS_DECADES,
     AXIS_STEPS,
     AXIS_BYTES,

@@ -7,11 +7,8 @@
 #include <stdio.h>
 
 /* One metric against the step, with a mark for each checkpoint that has it. A NULL metric draws the
- * bytes that each save added. */
-void chart_metric(FILE *out, const struct run_report *run, const char *metric);
-
-/* What the marks and lines of chart_metric mean. */
-void chart_legend(FILE *out);
+ * bytes that each save added. More than `most_marks` kept or removed ones are dots without tips. */
+void chart_metric(FILE *out, const struct run_report *run, const char *metric, size_t most_marks);
 
 /* Logical and stored bytes against time, from ckpt_store_history. */
 void chart_storage(FILE *out, const ckpt_table *history);

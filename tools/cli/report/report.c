@@ -9,12 +9,12 @@
 #include <unistd.h>
 
 static int write_file(const char *path, const struct store_report *report,
-                      const char *store_address)
+                      const struct ranking *ranking, const char *store_address)
 {
     FILE *out = fopen(path, "we");
     if (!out)
         return failed("cannot write %s: %s", path, strerror(errno));
-    page_write(out, report, store_address);
+    page_write(out, report, ranking, store_address);
     bool whole = !ferror(out);
     if (fclose(out) == 0 && whole)
         return DONE;
@@ -48,26 +48,38 @@ static int run_report(struct invocation *invocation)
     const char *path = flag_text(invocation->line, OPT_OUTPUT);
     if (!path || !path[0])
         return misused("report needs -o FILE.html");
+    for (size_t i = 1; i < invocation->operand_count; i++)
+        if (strchr(invocation->operands[i], '@'))
+            return misused("report takes whole runs, not '%s': --rank-by says what is best",
+                           invocation->operands[i]);
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     struct store_report report;
-    int status = store_report_collect(&report, invocation->store);
+    struct ranking ranking = {0};
+    int status = store_report_collect(&report, invocation->store, invocation->operands + 1,
+                                      invocation->operand_count - 1);
     if (status == DONE)
-        status = write_file(path, &report, invocation->operands[0]);
+        status = ranking_collect(&ranking, &report, invocation->store,
+                                 flag_text(invocation->line, OPT_RANK_BY));
+    if (status == DONE)
+        status = write_file(path, &report, &ranking, invocation->operands[0]);
     if (status == DONE)
         print_summary(invocation, path, &report);
+    ranking_free(&ranking);
     store_report_free(&report);
     return status;
 }
 
 const struct command report_command = {
     .name = "report",
-    .operands = "STORE -o FILE.html",
+    .operands = "STORE [RUN]...",
     .fewest = 1,
-    .most = 1,
-    .options = TAKES(OUTPUT),
-    .summary = "Draw the store as one HTML page",
-    .details = "The page has each run's metric curves, policy and checkpoints, and storage over\n"
-               "time. It needs no network and runs no script.",
-    .example = "ckpts -o report.html",
+    .most = SIZE_MAX,
+    .options = TAKES(OUTPUT) | TAKES(RANK_BY),
+    .summary = "Rank and draw runs in one HTML page",
+    .details = "The page, which -o names, ranks the runs in a table of the settings that differ,\n"
+               "and has a chart of all runs for each metric, then each run's checkpoints. RUN may\n"
+               "be a pattern. Without --rank-by, the keep-best rule that most runs have ranks\n"
+               "them. The page needs no network and runs no script.",
+    .example = "ckpts 'sweep/*' -o report.html",
     .run = run_report,
 };

@@ -28,38 +28,59 @@ static size_t point_before(const struct run_report *run, size_t index)
     return parent == NO_POINT && info->step > previous->info->step ? index - 1 : parent;
 }
 
+/* Where the run that starts at `first` ends. */
+static size_t run_end(const ckpt_list *list, size_t first)
+{
+    const char *name = ckpt_list_get(list, first)->run;
+    size_t end = first + 1;
+    while (end < ckpt_list_count(list) && strcmp(ckpt_list_get(list, end)->run, name) == 0)
+        end++;
+    return end;
+}
+
+static size_t count_runs(const ckpt_list *list)
+{
+    size_t count = 0;
+    for (size_t first = 0; first < ckpt_list_count(list); first = run_end(list, first))
+        count++;
+    return count;
+}
+
 static void collect_points(struct run_report *run, const ckpt_list *list, size_t first)
 {
     run->name = ckpt_list_get(list, first)->run;
-    size_t end = first + 1;
-    while (end < ckpt_list_count(list) && strcmp(ckpt_list_get(list, end)->run, run->name) == 0)
-        end++;
-    run->point_count = end - first;
+    run->point_count = run_end(list, first) - first;
     run->points = allocate(run->point_count, sizeof *run->points);
     for (size_t i = 0; i < run->point_count; i++) {
         run->points[i] = (struct point){.info = ckpt_list_get(list, first + i), .abandoned = true};
         run->points[i].before = point_before(run, i);
         run->removed_count += run->points[i].info->state == CKPT_STATE_REMOVED;
+        run->damaged_count += run->points[i].info->state == CKPT_STATE_DAMAGED;
     }
     for (size_t i = run->point_count - 1; i != NO_POINT; i = run->points[i].before)
         run->points[i].abandoned = false;
 }
 
-/* The library decides who is best. A rule that has no winner yet marks nobody. */
-static void collect_winner(struct run_report *run, ckpt_store *store, const char *metric)
+int run_find_winner(struct winner *winner, const struct run_report *run, ckpt_store *store,
+                    const char *metric, const char *mode)
 {
-    char *address = formatted("%s@best:%s", run->name, metric);
+    char *address = formatted("%s@best:%s%s", run->name, metric, mode);
     ckpt_list *best = NULL;
-    size_t index = NO_POINT;
-    if (ckpt_store_resolve(&best, store, address, 0) == CKPT_OK)
-        index = point_with_id(run, run->point_count, ckpt_list_get(best, 0)->id);
+    int rc = ckpt_store_resolve(&best, store, address, 0);
+    size_t index =
+        rc == CKPT_OK ? point_with_id(run, run->point_count, ckpt_list_get(best, 0)->id) : NO_POINT;
     const ckpt_metric *found =
         index == NO_POINT ? NULL : find_metric(run->points[index].info, metric);
-    if (found)
-        run->winners[run->winner_count++] =
-            (struct winner){metric, &run->points[index], found->value};
+    *winner =
+        found ? (struct winner){metric, &run->points[index], found->value} : (struct winner){0};
     ckpt_list_free(best);
     free(address);
+    return rc;
+}
+
+const struct point *run_shown_point(const struct run_report *run)
+{
+    return run->best.at ? run->best.at : &run->points[run->point_count - 1];
 }
 
 static void collect_rules(struct run_report *run, ckpt_store *store, const ckpt_table *policies)
@@ -71,8 +92,12 @@ static void collect_rules(struct run_report *run, ckpt_store *store, const ckpt_
         if (!row_is(policies, row, "run", run->name))
             continue;
         run->rules[run->rule_count++] = row_text(policies, row, "rule");
-        if (row_is(policies, row, "kind", "lowest") || row_is(policies, row, "kind", "highest"))
-            collect_winner(run, store, row_text(policies, row, "metric"));
+        if (!row_is(policies, row, "kind", "lowest") && !row_is(policies, row, "kind", "highest"))
+            continue;
+        /* A rule that has no winner yet marks nobody. */
+        struct winner *winner = &run->winners[run->winner_count];
+        run_find_winner(winner, run, store, row_text(policies, row, "metric"), "");
+        run->winner_count += winner->at != NULL;
     }
 }
 
@@ -113,20 +138,56 @@ static void collect_metrics(struct run_report *run)
     run->metric_count = distinct;
 }
 
-static void collect_runs(struct store_report *report, ckpt_store *store)
+struct run_report *store_report_find(const struct store_report *report, const char *name)
 {
-    report->checkpoint_count = ckpt_list_count(report->list);
-    report->runs = allocate(report->checkpoint_count, sizeof *report->runs);
-    for (size_t first = 0; first < report->checkpoint_count;) {
+    for (size_t i = 0; i < report->run_count; i++)
+        if (strcmp(report->runs[i].name, name) == 0)
+            return &report->runs[i];
+    return NULL;
+}
+
+/* Patterns may overlap, so a run that is there already is passed over. */
+static void collect_runs(struct store_report *report, ckpt_store *store, const ckpt_list *list)
+{
+    for (size_t first = 0; first < ckpt_list_count(list); first = run_end(list, first)) {
+        if (store_report_find(report, ckpt_list_get(list, first)->run))
+            continue;
         struct run_report *run = &report->runs[report->run_count++];
-        collect_points(run, report->list, first);
+        collect_points(run, list, first);
         collect_rules(run, store, report->policies);
         collect_metrics(run);
+        report->checkpoint_count += run->point_count;
         report->removed_count += run->removed_count;
-        first += run->point_count;
+        report->damaged_count += run->damaged_count;
     }
-    for (size_t i = 0; i < report->checkpoint_count; i++)
-        report->damaged_count += ckpt_list_get(report->list, i)->state == CKPT_STATE_DAMAGED;
+}
+
+struct listed {
+    const char *id; /* first, for compare_names */
+    const ckpt_info *info;
+};
+
+/* A parent may be in a run that the report leaves out. */
+static void collect_origins(struct store_report *report)
+{
+    size_t count = ckpt_list_count(report->everything);
+    struct listed *by_id = allocate(count, sizeof *by_id);
+    for (size_t i = 0; i < count; i++) {
+        const ckpt_info *info = ckpt_list_get(report->everything, i);
+        by_id[i] = (struct listed){info->id, info};
+    }
+    qsort(by_id, count, sizeof *by_id, compare_names);
+    for (size_t r = 0; r < report->run_count; r++) {
+        for (size_t i = 0; i < report->runs[r].point_count; i++) {
+            struct point *point = &report->runs[r].points[i];
+            const char *id = point->info->parent;
+            const struct listed *parent =
+                id ? bsearch(&id, by_id, count, sizeof *by_id, compare_names) : NULL;
+            if (parent && strcmp(parent->info->run, point->info->run) != 0)
+                point->origin = parent->info;
+        }
+    }
+    free(by_id);
 }
 
 static void take_usage(struct store_report *report, const ckpt_table *usage, size_t row)
@@ -138,23 +199,34 @@ static void take_usage(struct store_report *report, const ckpt_table *usage, siz
         .dead_bytes = (uint64_t)row_integer(usage, row, "dead_bytes"),
         .held_bytes = (uint64_t)row_integer(usage, row, "held_bytes"),
     };
-    if (!name)
+    struct run_report *run = name ? store_report_find(report, name) : NULL;
+    if (run)
+        run->space = space;
+    else if (!name)
         report->space = space;
-    for (size_t i = 0; name && i < report->run_count; i++)
-        if (strcmp(report->runs[i].name, name) == 0)
-            report->runs[i].space = space;
 }
 
-int store_report_collect(struct store_report *report, ckpt_store *store)
+int store_report_collect(struct store_report *report, ckpt_store *store, char *const *patterns,
+                         size_t pattern_count)
 {
-    *report = (struct store_report){0};
+    *report = (struct store_report){.list_count = pattern_count ? pattern_count : 1};
+    report->lists = allocate(report->list_count, sizeof(ckpt_list *));
+    size_t most_runs = 0;
+    for (size_t i = 0; i < report->list_count; i++) {
+        NEED(check(ckpt_store_list(&report->lists[i], store, pattern_count ? patterns[i] : NULL,
+                                   CKPT_LIST_PATTERN | CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
+        most_runs += count_runs(report->lists[i]);
+    }
     ckpt_table *usage = NULL;
-    NEED(
-        check(ckpt_store_list(&report->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
+    NEED(check(ckpt_store_list(&report->everything, store, NULL, CKPT_LIST_REMOVED)));
     NEED(check(ckpt_store_policy(&report->policies, store, NULL)));
     NEED(check(ckpt_store_history(&report->history, store)));
     NEED(check(ckpt_store_usage(&usage, store)));
-    collect_runs(report, store);
+    report->store_run_count = count_runs(report->everything);
+    report->runs = allocate(most_runs, sizeof *report->runs);
+    for (size_t i = 0; i < report->list_count; i++)
+        collect_runs(report, store, report->lists[i]);
+    collect_origins(report);
     for (size_t row = 0; row < ckpt_table_rows(usage); row++)
         take_usage(report, usage, row);
     ckpt_table_free(usage);
@@ -172,5 +244,8 @@ void store_report_free(struct store_report *report)
     free(report->runs);
     ckpt_table_free(report->history);
     ckpt_table_free(report->policies);
-    ckpt_list_free(report->list);
+    ckpt_list_free(report->everything);
+    for (size_t i = 0; i < report->list_count; i++)
+        ckpt_list_free(report->lists[i]);
+    free(report->lists);
 }

@@ -10,8 +10,9 @@
 /* A checkpoint, and its place in its run's history. */
 struct point {
     const ckpt_info *info;
-    size_t before;  /* the earlier point that training went on from, or NO_POINT */
-    bool abandoned; /* the run's last checkpoint does not descend from it */
+    size_t before;           /* the earlier point that training went on from, or NO_POINT */
+    bool abandoned;          /* the run's last checkpoint does not descend from it */
+    const ckpt_info *origin; /* of a fork: its parent, which is in another run */
 };
 
 /* The winner of one of a run's best rules. */
@@ -28,7 +29,7 @@ struct space {
 struct run_report {
     const char *name;
     struct point *points; /* oldest first, removed ones too */
-    size_t point_count, removed_count;
+    size_t point_count, removed_count, damaged_count;
     const char **rules;
     size_t rule_count;
     struct winner *winners; /* in the policy's order */
@@ -36,21 +37,35 @@ struct run_report {
     const char **metrics; /* those with a winner, then the rest by name */
     size_t metric_count;
     struct space space;
+    struct winner best; /* by the metric that ranks all runs; `at` is NULL if it has no rank */
 };
 
 struct store_report {
-    struct run_report *runs; /* by name */
-    size_t run_count;
+    struct run_report *runs; /* in order once ranking_collect has run */
+    size_t run_count, store_run_count;
     size_t checkpoint_count, removed_count, damaged_count;
-    struct space space;
+    struct space space; /* this and the history are the whole store's */
     ckpt_table *history;
     /* These own the texts above. */
-    ckpt_list *list;
+    ckpt_list *everything, **lists;
+    size_t list_count;
     ckpt_table *policies;
 };
 
-/* Returns an exit status. Free the report also after a failure. */
-int store_report_collect(struct store_report *report, ckpt_store *store);
+/* Takes the runs that the patterns match, or without any all. Returns an exit status. Free the
+ * report also after a failure. */
+int store_report_collect(struct store_report *report, ckpt_store *store, char *const *patterns,
+                         size_t pattern_count);
 void store_report_free(struct store_report *report);
+
+/* NULL if the report leaves that run out. */
+struct run_report *store_report_find(const struct store_report *report, const char *name);
+
+/* Asks the library for RUN@best:METRIC, with `mode` appended, and returns its result. */
+int run_find_winner(struct winner *winner, const struct run_report *run, ckpt_store *store,
+                    const char *metric, const char *mode);
+
+/* The checkpoint that stands for a run: its best, or else its last. */
+const struct point *run_shown_point(const struct run_report *run);
 
 #endif

@@ -1,0 +1,147 @@
+/* Picks the rule, and puts the runs in order. The library says which checkpoint is a run's best. */
+#include "tools/cli/report/ranking.h"
+
+#include "tools/cli/command.h"
+#include "tools/cli/rows.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct rule {
+    const char *metric; /* NULL for none */
+    bool lowest;
+};
+
+/* A run's first keep-best rule, or its first for `metric`. */
+static struct rule own_rule(const ckpt_table *policies, const char *run, const char *metric)
+{
+    for (size_t row = 0; row < ckpt_table_rows(policies); row++) {
+        if (!row_is(policies, row, "run", run))
+            continue;
+        bool lowest = row_is(policies, row, "kind", "lowest");
+        if ((lowest || row_is(policies, row, "kind", "highest")) &&
+            (!metric || row_is(policies, row, "metric", metric)))
+            return (struct rule){row_text(policies, row, "metric"), lowest};
+    }
+    return (struct rule){0};
+}
+
+static bool agree(struct rule a, struct rule b)
+{
+    return a.metric && b.metric && a.lowest == b.lowest && strcmp(a.metric, b.metric) == 0;
+}
+
+static void take_commonest_rule(struct ranking *ranking, const struct store_report *report,
+                                const char *metric)
+{
+    struct rule *rules = allocate(report->run_count, sizeof *rules), commonest = {0};
+    size_t rule_count = 0, most_votes = 0;
+    for (size_t i = 0; i < report->run_count; i++) {
+        rules[rule_count] = own_rule(report->policies, report->runs[i].name, metric);
+        rule_count += rules[rule_count].metric != NULL;
+    }
+    for (size_t i = 0; i < rule_count; i++) {
+        size_t votes = 0;
+        for (size_t other = i; other < rule_count; other++)
+            votes += agree(rules[i], rules[other]);
+        if (votes > most_votes) {
+            most_votes = votes;
+            commonest = rules[i];
+        }
+    }
+    ranking->metric = commonest.metric ? formatted("%s", commonest.metric) : NULL;
+    ranking->lowest = commonest.lowest;
+    ranking->dissent_count = rule_count - most_votes;
+    free(rules);
+}
+
+static int take_stated_rule(struct ranking *ranking, const char *wanted)
+{
+    const char *mode = strrchr(wanted, ':');
+    if (!mode || (strcmp(mode, ":min") != 0 && strcmp(mode, ":max") != 0))
+        return misused("--rank-by: none of the runs has a keep-best rule for '%s', so give "
+                       "%s:min or %s:max",
+                       wanted, wanted, wanted);
+    ranking->metric = formatted("%.*s", (int)(mode - wanted), wanted);
+    ranking->lowest = strcmp(mode, ":min") == 0;
+    return DONE;
+}
+
+/* As in a ref, a run's own rule leaves out its early steps unless the direction is stated. */
+static void find_best(struct ranking *ranking, struct store_report *report, ckpt_store *store,
+                      bool is_stated)
+{
+    struct rule rule = {ranking->metric, ranking->lowest};
+    const char *mode = rule.lowest ? ":min" : ":max";
+    for (size_t i = 0; i < report->run_count; i++) {
+        struct run_report *run = &report->runs[i];
+        bool is_own = !is_stated && agree(rule, own_rule(report->policies, run->name, rule.metric));
+        if (run_find_winner(&run->best, run, store, rule.metric, is_own ? "" : mode) != CKPT_OK &&
+            !ranking->problem)
+            ranking->problem = formatted("%s", ckpt_error_message());
+        ranking->ranked_count += run->best.at != NULL;
+    }
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const struct run_report *)a)->name, ((const struct run_report *)b)->name);
+}
+
+/* Ties go as for PATTERN@best: to the earlier step, and then to the first name. */
+static int by_rank(const void *a, const void *b, void *arg)
+{
+    const struct winner *x = &((const struct run_report *)a)->best;
+    const struct winner *y = &((const struct run_report *)b)->best;
+    const struct ranking *ranking = arg;
+    if (!x->at || !y->at)
+        return x->at || y->at ? (x->at ? -1 : 1) : by_name(a, b);
+    if (x->value != y->value)
+        return (x->value < y->value) == ranking->lowest ? -1 : 1;
+    if (x->at->info->step != y->at->info->step)
+        return x->at->info->step < y->at->info->step ? -1 : 1;
+    return by_name(a, b);
+}
+
+static void find_lost(struct ranking *ranking, const struct store_report *report)
+{
+    double record = report->runs[0].best.value;
+    for (size_t r = 0; r < report->run_count; r++) {
+        for (size_t i = 0; i < report->runs[r].point_count; i++) {
+            const struct point *point = &report->runs[r].points[i];
+            const ckpt_metric *found = find_metric(point->info, ranking->metric);
+            if (point->info->state != CKPT_STATE_REMOVED || !found || !isfinite(found->value) ||
+                (ranking->lowest ? found->value >= record : found->value <= record))
+                continue;
+            record = found->value;
+            ranking->lost = (struct winner){ranking->metric, point, record};
+        }
+    }
+}
+
+int ranking_collect(struct ranking *ranking, struct store_report *report, ckpt_store *store,
+                    const char *wanted)
+{
+    *ranking = (struct ranking){0};
+    qsort(report->runs, report->run_count, sizeof *report->runs, by_name);
+    take_commonest_rule(ranking, report, wanted);
+    bool is_stated = wanted && !ranking->metric;
+    if (is_stated)
+        NEED(take_stated_rule(ranking, wanted));
+    if (!ranking->metric)
+        return DONE;
+    find_best(ranking, report, store, is_stated);
+    qsort_r(report->runs, report->run_count, sizeof *report->runs, by_rank, ranking);
+    if (ranking->ranked_count > 0)
+        find_lost(ranking, report);
+    else if (wanted && ranking->problem)
+        return failed("--rank-by: %s", ranking->problem);
+    return DONE;
+}
+
+void ranking_free(struct ranking *ranking)
+{
+    free(ranking->metric);
+    free(ranking->problem);
+}
