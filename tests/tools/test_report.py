@@ -1,83 +1,25 @@
-"""The HTML report, read back with a parser."""
+"""What the HTML report shows of the store, and of each run."""
 
-import ctypes as c
 import json
 import math
 import re
 import resource
-from html.parser import HTMLParser
+from functools import partial
 
 import numpy as np
 import pytest
-
-
-class Element:
-    def __init__(self, tag, attributes):
-        self.tag, self.attributes, self.children = tag, attributes, []
-
-    @property
-    def text(self):
-        return "".join(child if isinstance(child, str) else child.text for child in self.children)
-
-    def all(self, tag=None, class_name=None):
-        found = []
-        for child in self.children:
-            if isinstance(child, Element):
-                if tag in (None, child.tag) and class_name in (None, child.attributes.get("class")):
-                    found.append(child)
-                found += child.all(tag, class_name)
-        return found
-
-    def texts(self, tag=None, class_name=None):
-        return [element.text for element in self.all(tag, class_name)]
-
-
-class StrictParser(HTMLParser):
-    """Builds a tree, and insists that every element is closed in order."""
-
-    def __init__(self):
-        super().__init__()
-        self.open = [Element("page", {})]
-
-    def handle_starttag(self, tag, attrs):
-        element = Element(tag, dict(attrs))
-        self.open[-1].children.append(element)
-        if tag != "meta":
-            self.open.append(element)
-
-    def handle_endtag(self, tag):
-        assert self.open.pop().tag == tag
-
-    def handle_data(self, data):
-        self.open[-1].children.append(data)
-
-
-def assert_drawn_inside(svg):
-    _, _, width, height = map(float, svg.attributes["viewbox"].split())
-    for element in svg.all():
-        where = element.attributes
-        assert re.fullmatch(r"[MLHVmlhvz\d. -]*", where.get("d", ""))
-        assert all(0 <= float(where[name]) <= width for name in ("x", "cx") if name in where)
-        assert all(0 <= float(where[name]) <= height for name in ("y", "cy") if name in where)
+from report_pages import charts, read_report, training
 
 
 @pytest.fixture
-def report(cli, store, tmp_path):
-    def read():
-        path = tmp_path / "report.html"
-        cli("report", store, "-o", path)
-        parser = StrictParser()
-        parser.feed(path.read_text(encoding="utf-8"))
-        (page,) = parser.open
-        for svg in page.all("svg"):
-            assert_drawn_inside(svg)
-        return page
-
-    return read
+def report(cli, store):
+    return partial(read_report, cli, store)
 
 
-def charts(page):
-    return {figure.texts("figcaption")[0]: figure for figure in page.all("figure")}
+@pytest.fixture
+def job(cli_path, store):
+    with training(cli_path, store) as train:
+        yield train
 
 
 def test_curves_mark_kept_removed_best_and_tagged(cli, store, add, report):
@@ -250,56 +192,6 @@ def test_a_failed_write_leaves_no_half_page(cli, store, add, tmp_path):
     assert not path.exists()
 
 
-class Metric(c.Structure):
-    _fields_ = (("name", c.c_char_p), ("value", c.c_double))
-
-
-class SaveOptions(c.Structure):
-    _fields_ = (
-        ("struct_size", c.c_uint32),
-        ("flags", c.c_uint32),
-        ("metrics", c.POINTER(Metric)),
-        ("metric_count", c.c_size_t),
-        ("rest", c.c_void_p * 4),
-    )
-
-
-class ResumeOptions(c.Structure):
-    _fields_ = (
-        ("struct_size", c.c_uint32),
-        ("mode", c.c_int),
-        ("ref", c.c_char_p),
-        ("rest", c.c_void_p * 4),
-    )
-
-
-@pytest.fixture
-def job(cli_path, store):
-    """Saves a loss at each step as a training job would; the command has no way to resume."""
-    library = c.CDLL(str(cli_path.with_name("libchunkpoint.so")))
-    library.ckpt_error_message.restype = c.c_char_p
-    opened = c.c_void_p()
-
-    def call(name, *args):
-        assert getattr(library, name)(*args) == 0, library.ckpt_error_message()
-
-    def train(name, losses, resume=None):
-        run, resumed = c.c_void_p(), c.c_void_p()
-        call("ckpt_run_open", c.byref(run), opened, name.encode(), None)
-        if resume:
-            options = ResumeOptions(c.sizeof(ResumeOptions), ref=resume.encode())
-            call("ckpt_run_resume", c.byref(resumed), run, c.byref(options))
-            library.ckpt_checkpoint_close(resumed)
-        for step, loss in losses.items():
-            options = SaveOptions(c.sizeof(SaveOptions), 0, c.pointer(Metric(b"loss", loss)), 1)
-            call("ckpt_run_save", run, c.c_int64(step), None, c.c_size_t(0), c.byref(options))
-        call("ckpt_run_close", run)
-
-    call("ckpt_store_open", c.byref(opened), bytes(store), None)
-    yield train
-    library.ckpt_store_close(opened)
-
-
 @pytest.mark.unsanitized
 def test_a_rollback_branches_from_the_step_that_it_resumed(job, report):
     job("r", {1: 5, 2: 4, 3: 6, 4: 9})
@@ -333,13 +225,21 @@ def test_crowded_marks_shrink(job, report):
 
 
 @pytest.mark.unsanitized
-def test_many_runs_each_get_a_linked_section(job, report):
+def test_many_runs_each_get_a_linked_section_of_bounded_size(cli, store, job, report):
     for number in range(100):
         job(f"sweep/{number:03}", {1: number + 1})
-    page = report()
+    job("sweep/000", dict.fromkeys(range(2, 31), 5), resume="latest")
+    cli("tag", store, "sweep/000@3", "early")
+    page = report("--rank-by=loss:min")
     sections = {f"#{run.attributes['id']}": run for run in page.all("section", "run")}
-    assert len(page.all("a")) == 100
-    for link in page.all("a"):
+    links = page.all("a", "name")
+    assert len(links) == 100
+    for link in links[1:]:
         run = sections[link.attributes["href"]]
         assert run.texts("h2") == [link.text]
         assert run.texts("circle")[0] == f"step 1: {int(link.text[-3:]) + 1}"
+
+    long = sections[links[0].attributes["href"]]
+    steps = [int(row.texts("td")[0]) for row in long.all("tr")[1:]]
+    assert steps == [*range(30, 8, -1), 3, 1] and "And 6 older" in long.text
+    assert long.all("path", "dots of-kept")[0].attributes["d"].count("M") == 30

@@ -102,15 +102,12 @@ static void add_tick(struct axis *axis, long double value, long double interval)
 /* Ticks at 1, 2 and 5 times the powers of ten, for fewer than three decades. */
 static void finish_few_decades(struct axis *axis)
 {
-    long double tick = round_interval(axis->low / 2.6L), high = axis->high;
-    while (round_interval(tick * 1.5L) <= axis->low)
-        tick = round_interval(tick * 1.5L);
     axis->kind = AXIS_DECADES;
-    axis->low = axis->high = tick;
-    add_tick(axis, tick, tick);
-    while (axis->high < high && axis->tick_count < MOST_TICKS) {
-        axis->high = round_interval(axis->high * 1.5L);
-        add_tick(axis, axis->high, axis->high);
+    axis->low /= 1.1L;
+    long double tick = round_interval(axis->low);
+    while (tick <= axis->high && axis->tick_count < MOST_TICKS) {
+        add_tick(axis, tick, tick);
+        tick = round_interval(tick * 1.5L);
     }
 }
 

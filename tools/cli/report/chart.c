@@ -13,7 +13,7 @@
 enum {
     HEIGHT = 196,
     METRIC_WIDTH = 360,
-    STORAGE_WIDTH = 480,
+    STORAGE_WIDTH = 560,
     CROWD = 50 /* more marks of a kind than this shrink to dots, or they would hide the curve */
 };
 

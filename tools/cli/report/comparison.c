@@ -33,6 +33,21 @@ void put_line_class(FILE *out, const struct ranking *ranking, size_t place)
     fputs(place == 0 && ranking->ranked_count > 0 ? " first'" : "'", out);
 }
 
+void comparison_legend(FILE *out, const struct store_report *report, const struct ranking *ranking)
+{
+    fputs("<p class='legend names'>", out);
+    for (size_t place = 0; place < report->run_count && place < COLOURS; place++) {
+        fputs("<span ", out);
+        put_line_class(out, ranking, place);
+        fputs("><i></i>", out);
+        put_abridged(out, report->runs[place].name, MOST_NAME_BYTES);
+        fputs("</span>", out);
+    }
+    if (report->run_count > COLOURS)
+        fprintf(out, "<span>and %zu more</span>", report->run_count - COLOURS);
+    fputs("</p>\n", out);
+}
+
 /* ---- The scale ---- */
 
 static struct line take_line(const struct run_report *run, const char *metric)

@@ -69,19 +69,20 @@ static int take_stated_rule(struct ranking *ranking, const char *wanted)
 }
 
 /* As in a ref, a run's own rule leaves out its early steps unless the direction is stated. */
-static void find_best(struct ranking *ranking, struct store_report *report, ckpt_store *store,
-                      bool is_stated)
+static int find_best(struct ranking *ranking, struct store_report *report, ckpt_store *store,
+                     bool is_stated)
 {
     struct rule rule = {ranking->metric, ranking->lowest};
     const char *mode = rule.lowest ? ":min" : ":max";
     for (size_t i = 0; i < report->run_count; i++) {
         struct run_report *run = &report->runs[i];
         bool is_own = !is_stated && agree(rule, own_rule(report->policies, run->name, rule.metric));
-        if (run_find_winner(&run->best, run, store, rule.metric, is_own ? "" : mode) != CKPT_OK &&
-            !ranking->problem)
+        NEED(run_find_winner(&run->best, run, store, rule.metric, is_own ? "" : mode));
+        if (!run->best.at && !ranking->problem)
             ranking->problem = formatted("%s", ckpt_error_message());
         ranking->ranked_count += run->best.at != NULL;
     }
+    return DONE;
 }
 
 static int by_name(const void *a, const void *b)
@@ -131,7 +132,7 @@ int ranking_collect(struct ranking *ranking, struct store_report *report, ckpt_s
         NEED(take_stated_rule(ranking, wanted));
     if (!ranking->metric)
         return DONE;
-    find_best(ranking, report, store, is_stated);
+    NEED(find_best(ranking, report, store, is_stated));
     qsort_r(report->runs, report->run_count, sizeof *report->runs, by_rank, ranking);
     if (ranking->ranked_count > 0)
         find_lost(ranking, report);

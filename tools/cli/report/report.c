@@ -60,8 +60,10 @@ static int run_report(struct invocation *invocation)
     if (status == DONE)
         status = ranking_collect(&ranking, &report, invocation->store,
                                  flag_text(invocation->line, OPT_RANK_BY));
-    if (status == DONE)
+    if (status == DONE) {
+        store_report_finish(&report);
         status = write_file(path, &report, &ranking, invocation->operands[0]);
+    }
     if (status == DONE)
         print_summary(invocation, path, &report);
     ranking_free(&ranking);

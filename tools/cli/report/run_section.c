@@ -9,10 +9,11 @@
 
 /* These keep the page of a large store small enough for a browser. */
 enum {
-    MOST_DETAILS = 1000, /* checkpoints in a page, beyond which the runs share rows and marks */
+    MOST_DETAILS = 1000, /* checkpoints with a row and marks of their own, shared among the runs */
     MOST_METRIC_COLUMNS = 4,
     MOST_OPEN_ROWS = 12,
     MOST_METADATA_BYTES = 2000,
+    BRIEF_METADATA_BYTES = 100,
     INLINE_METADATA_BYTES = 36
 };
 
@@ -35,12 +36,28 @@ void write_undrawn(FILE *out, size_t metric_count)
 
 /* ---- A run's checkpoints ---- */
 
-static void write_metadata(FILE *out, const char *metadata)
+/* A run's part of the rows and marks that a page may have. */
+static size_t share_of_detail(const struct store_report *report)
+{
+    return MOST_DETAILS / report->run_count + MOST_OPEN_ROWS;
+}
+
+static bool is_notable(const struct run_report *run, const struct point *point)
+{
+    const ckpt_info *info = point->info;
+    bool notable = point == run->best.at || point->origin || info->tag_count > 0 ||
+                   info->attachment_count > 0 || info->state == CKPT_STATE_DAMAGED;
+    for (size_t i = 0; i < run->winner_count; i++)
+        notable |= run->winners[i].at == point;
+    return notable;
+}
+
+static void write_metadata(FILE *out, const char *metadata, size_t most)
 {
     char *whole = compact_document(metadata);
     char *start = formatted("%s", whole);
     if (cut(start, INLINE_METADATA_BYTES)) {
-        bool shortened = cut(whole, MOST_METADATA_BYTES);
+        bool shortened = cut(whole, most);
         put_between(out, "<details><summary><code>", start, "&hellip;</code></summary>");
         put_between(out, "<code>", whole, "</code>");
         fputs(shortened ? "&hellip; (chunkpoint show prints the rest)</details>" : "</details>",
@@ -89,26 +106,10 @@ static void write_row(FILE *out, const struct store_report *report, const struct
     }
     fprintf(out, "<td class='n'>%s</td><td>%s</td><td><code>" SHORT_ID "</code></td><td>",
             show_size(info->new_bytes).text, show_time(info->created_ms).text, info->id);
+    bool is_full = report->checkpoint_count <= MOST_DETAILS || point == run_shown_point(run);
     if (info->metadata)
-        write_metadata(out, info->metadata);
+        write_metadata(out, info->metadata, is_full ? MOST_METADATA_BYTES : BRIEF_METADATA_BYTES);
     fputs("</td></tr>\n", out);
-}
-
-/* A run's part of the rows and marks that a page may have. */
-static size_t share_of_detail(const struct store_report *report)
-{
-    size_t share = MOST_DETAILS / report->run_count;
-    return report->checkpoint_count <= MOST_DETAILS ? MOST_DETAILS : share + MOST_OPEN_ROWS;
-}
-
-static bool is_notable(const struct run_report *run, const struct point *point)
-{
-    const ckpt_info *info = point->info;
-    bool notable = point == run->best.at || point->origin || info->tag_count > 0 ||
-                   info->attachment_count > 0 || info->state == CKPT_STATE_DAMAGED;
-    for (size_t i = 0; i < run->winner_count; i++)
-        notable |= run->winners[i].at == point;
-    return notable;
 }
 
 /* The kept or the removed ones, newest first. */

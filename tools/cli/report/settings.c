@@ -17,11 +17,18 @@ static char *with_long_integers_quoted(const char *text)
     size_t size = 0;
     FILE *out = present(open_memstream(&quoted, &size));
     for (bool in_string = false; *text;) {
-        size_t number = in_string ? 0 : strspn(text, "-+.eE0123456789");
-        size_t step = number ? number : strnlen(text, *text == '\\' ? 2 : 1);
-        bool is_long = number > DBL_DIG && strspn(text, "-0123456789") == number;
+        size_t step = strcspn(text, in_string ? "\"\\" : "\"-0123456789");
+        bool is_long = false;
+        if (*text == '"') {
+            in_string = !in_string;
+            step = 1;
+        } else if (step == 0 && in_string) {
+            step = strnlen(text, 2);
+        } else if (step == 0) {
+            step = strspn(text, "-+.eE0123456789");
+            is_long = step > DBL_DIG && strspn(text, "-0123456789") == step;
+        }
         fprintf(out, is_long ? "\"%.*s\"" : "%.*s", (int)step, text);
-        in_string ^= *text == '"';
         text += step;
     }
     fclose(out);
@@ -38,8 +45,8 @@ static void put_scalar(FILE *out, const json_t *value)
         fwrite(number.text, 1, is_whole ? size - 2 : size, out);
     } else if (json_string_length(value) > 0) {
         const char *text = json_string_value(value);
-        for (size_t i = 0; i < json_string_length(value); i++)
-            fprintf(out, text[i] ? "%c" : "\\x%02x", text[i]);
+        for (size_t at = 0; at <= json_string_length(value); at += strlen(text + at) + 1)
+            fprintf(out, "%s%s", at ? "\\x00" : "", text + at);
     } else {
         json_dumpf(value, out, JSON_ENCODE_ANY);
     }

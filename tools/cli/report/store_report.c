@@ -46,36 +46,35 @@ static size_t count_runs(const ckpt_list *list)
     return count;
 }
 
-static void collect_points(struct run_report *run, const ckpt_list *list, size_t first)
+static size_t add_point(struct run_report *run, const ckpt_info *info)
 {
-    run->name = ckpt_list_get(list, first)->run;
-    run->point_count = run_end(list, first) - first;
-    run->points = allocate(run->point_count, sizeof *run->points);
-    for (size_t i = 0; i < run->point_count; i++) {
-        run->points[i] = (struct point){.info = ckpt_list_get(list, first + i), .abandoned = true};
-        run->points[i].before = point_before(run, i);
-        run->removed_count += run->points[i].info->state == CKPT_STATE_REMOVED;
-        run->damaged_count += run->points[i].info->state == CKPT_STATE_DAMAGED;
-    }
-    for (size_t i = run->point_count - 1; i != NO_POINT; i = run->points[i].before)
-        run->points[i].abandoned = false;
+    size_t index = run->point_count++;
+    run->points[index] = (struct point){.info = info, .abandoned = true};
+    run->points[index].before = point_before(run, index);
+    return index;
 }
 
-int run_find_winner(struct winner *winner, const struct run_report *run, ckpt_store *store,
+/* A job may have saved or measured its best since the run was listed, so the answer replaces what
+ * the listing has. */
+int run_find_winner(struct winner *winner, struct run_report *run, ckpt_store *store,
                     const char *metric, const char *mode)
 {
+    *winner = (struct winner){0};
     char *address = formatted("%s@best:%s%s", run->name, metric, mode);
-    ckpt_list *best = NULL;
-    int rc = ckpt_store_resolve(&best, store, address, 0);
-    size_t index =
-        rc == CKPT_OK ? point_with_id(run, run->point_count, ckpt_list_get(best, 0)->id) : NO_POINT;
-    const ckpt_metric *found =
-        index == NO_POINT ? NULL : find_metric(run->points[index].info, metric);
-    *winner =
-        found ? (struct winner){metric, &run->points[index], found->value} : (struct winner){0};
-    ckpt_list_free(best);
+    int rc =
+        ckpt_store_resolve(&run->answers[run->answer_count], store, address, CKPT_LIST_METADATA);
     free(address);
-    return rc;
+    /* Nothing ranks yet, or the log is damaged: the page is of use all the same. */
+    if (rc != CKPT_OK)
+        return rc == CKPT_ENOTFOUND || rc == CKPT_ECORRUPT ? DONE : check(rc);
+    const ckpt_info *info = ckpt_list_get(run->answers[run->answer_count++], 0);
+    size_t index = point_with_id(run, run->point_count, info->id);
+    struct point *point = &run->points[index == NO_POINT ? add_point(run, info) : index];
+    point->info = info;
+    const ckpt_metric *found = find_metric(info, metric);
+    if (found)
+        *winner = (struct winner){metric, point, found->value};
+    return DONE;
 }
 
 const struct point *run_shown_point(const struct run_report *run)
@@ -83,11 +82,18 @@ const struct point *run_shown_point(const struct run_report *run)
     return run->best.at ? run->best.at : &run->points[run->point_count - 1];
 }
 
-static void collect_rules(struct run_report *run, ckpt_store *store, const ckpt_table *policies)
+static int collect_run(struct run_report *run, const ckpt_list *list, size_t first,
+                       ckpt_store *store, const ckpt_table *policies)
 {
-    size_t count = rows_matching(policies, "run", run->name);
-    run->rules = allocate(count, sizeof *run->rules);
-    run->winners = allocate(count, sizeof *run->winners);
+    run->name = ckpt_list_get(list, first)->run;
+    size_t end = run_end(list, first), rule_count = rows_matching(policies, "run", run->name);
+    size_t most_answers = rule_count + 1;
+    run->points = allocate(end - first + most_answers, sizeof *run->points);
+    run->answers = allocate(most_answers, sizeof(ckpt_list *));
+    run->rules = allocate(rule_count, sizeof *run->rules);
+    run->winners = allocate(rule_count, sizeof *run->winners);
+    for (size_t i = first; i < end; i++)
+        add_point(run, ckpt_list_get(list, i));
     for (size_t row = 0; row < ckpt_table_rows(policies); row++) {
         if (!row_is(policies, row, "run", run->name))
             continue;
@@ -96,9 +102,10 @@ static void collect_rules(struct run_report *run, ckpt_store *store, const ckpt_
             continue;
         /* A rule that has no winner yet marks nobody. */
         struct winner *winner = &run->winners[run->winner_count];
-        run_find_winner(winner, run, store, row_text(policies, row, "metric"), "");
+        NEED(run_find_winner(winner, run, store, row_text(policies, row, "metric"), ""));
         run->winner_count += winner->at != NULL;
     }
+    return DONE;
 }
 
 static int compare_names(const void *a, const void *b)
@@ -147,19 +154,13 @@ struct run_report *store_report_find(const struct store_report *report, const ch
 }
 
 /* Patterns may overlap, so a run that is there already is passed over. */
-static void collect_runs(struct store_report *report, ckpt_store *store, const ckpt_list *list)
+static int collect_runs(struct store_report *report, ckpt_store *store, const ckpt_list *list)
 {
-    for (size_t first = 0; first < ckpt_list_count(list); first = run_end(list, first)) {
-        if (store_report_find(report, ckpt_list_get(list, first)->run))
-            continue;
-        struct run_report *run = &report->runs[report->run_count++];
-        collect_points(run, list, first);
-        collect_rules(run, store, report->policies);
-        collect_metrics(run);
-        report->checkpoint_count += run->point_count;
-        report->removed_count += run->removed_count;
-        report->damaged_count += run->damaged_count;
-    }
+    for (size_t first = 0; first < ckpt_list_count(list); first = run_end(list, first))
+        if (!store_report_find(report, ckpt_list_get(list, first)->run))
+            NEED(collect_run(&report->runs[report->run_count++], list, first, store,
+                             report->policies));
+    return DONE;
 }
 
 struct listed {
@@ -170,10 +171,11 @@ struct listed {
 /* A parent may be in a run that the report leaves out. */
 static void collect_origins(struct store_report *report)
 {
-    size_t count = ckpt_list_count(report->everything);
+    const ckpt_list *everything = report->lists[report->list_count - 1];
+    size_t count = ckpt_list_count(everything);
     struct listed *by_id = allocate(count, sizeof *by_id);
     for (size_t i = 0; i < count; i++) {
-        const ckpt_info *info = ckpt_list_get(report->everything, i);
+        const ckpt_info *info = ckpt_list_get(everything, i);
         by_id[i] = (struct listed){info->id, info};
     }
     qsort(by_id, count, sizeof *by_id, compare_names);
@@ -209,33 +211,54 @@ static void take_usage(struct store_report *report, const ckpt_table *usage, siz
 int store_report_collect(struct store_report *report, ckpt_store *store, char *const *patterns,
                          size_t pattern_count)
 {
-    *report = (struct store_report){.list_count = pattern_count ? pattern_count : 1};
+    *report = (struct store_report){.list_count = pattern_count + 1};
     report->lists = allocate(report->list_count, sizeof(ckpt_list *));
-    size_t most_runs = 0;
-    for (size_t i = 0; i < report->list_count; i++) {
-        NEED(check(ckpt_store_list(&report->lists[i], store, pattern_count ? patterns[i] : NULL,
-                                   CKPT_LIST_PATTERN | CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
-        most_runs += count_runs(report->lists[i]);
-    }
-    ckpt_table *usage = NULL;
-    NEED(check(ckpt_store_list(&report->everything, store, NULL, CKPT_LIST_REMOVED)));
+    unsigned flags = CKPT_LIST_PATTERN | CKPT_LIST_REMOVED | CKPT_LIST_METADATA;
+    for (size_t i = 0; i < pattern_count; i++)
+        NEED(check(ckpt_store_list(&report->lists[i], store, patterns[i], flags)));
+    NEED(check(ckpt_store_list(&report->lists[pattern_count], store, NULL,
+                               pattern_count ? CKPT_LIST_REMOVED : flags)));
     NEED(check(ckpt_store_policy(&report->policies, store, NULL)));
     NEED(check(ckpt_store_history(&report->history, store)));
-    NEED(check(ckpt_store_usage(&usage, store)));
-    report->store_run_count = count_runs(report->everything);
+    report->store_run_count = count_runs(report->lists[pattern_count]);
+    size_t shown_lists = pattern_count ? pattern_count : 1, most_runs = 0;
+    for (size_t i = 0; i < shown_lists; i++)
+        most_runs += count_runs(report->lists[i]);
     report->runs = allocate(most_runs, sizeof *report->runs);
-    for (size_t i = 0; i < report->list_count; i++)
-        collect_runs(report, store, report->lists[i]);
-    collect_origins(report);
+    for (size_t i = 0; i < shown_lists; i++)
+        NEED(collect_runs(report, store, report->lists[i]));
+    ckpt_table *usage = NULL;
+    NEED(check(ckpt_store_usage(&usage, store)));
     for (size_t row = 0; row < ckpt_table_rows(usage); row++)
         take_usage(report, usage, row);
     ckpt_table_free(usage);
     return DONE;
 }
 
+void store_report_finish(struct store_report *report)
+{
+    for (size_t r = 0; r < report->run_count; r++) {
+        struct run_report *run = &report->runs[r];
+        for (size_t i = 0; i < run->point_count; i++) {
+            run->removed_count += run->points[i].info->state == CKPT_STATE_REMOVED;
+            run->damaged_count += run->points[i].info->state == CKPT_STATE_DAMAGED;
+        }
+        for (size_t i = run->point_count - 1; i != NO_POINT; i = run->points[i].before)
+            run->points[i].abandoned = false;
+        collect_metrics(run);
+        report->checkpoint_count += run->point_count;
+        report->removed_count += run->removed_count;
+        report->damaged_count += run->damaged_count;
+    }
+    collect_origins(report);
+}
+
 void store_report_free(struct store_report *report)
 {
     for (size_t i = 0; i < report->run_count; i++) {
+        for (size_t a = 0; a < report->runs[i].answer_count; a++)
+            ckpt_list_free(report->runs[i].answers[a]);
+        free(report->runs[i].answers);
         free(report->runs[i].points);
         free(report->runs[i].rules);
         free(report->runs[i].winners);
@@ -244,7 +267,7 @@ void store_report_free(struct store_report *report)
     free(report->runs);
     ckpt_table_free(report->history);
     ckpt_table_free(report->policies);
-    ckpt_list_free(report->everything);
+
     for (size_t i = 0; i < report->list_count; i++)
         ckpt_list_free(report->lists[i]);
     free(report->lists);

@@ -37,7 +37,9 @@ struct run_report {
     const char **metrics; /* those with a winner, then the rest by name */
     size_t metric_count;
     struct space space;
-    struct winner best; /* by the metric that ranks all runs; `at` is NULL if it has no rank */
+    struct winner best;  /* by the metric that ranks all runs; `at` is NULL if it has no rank */
+    ckpt_list **answers; /* from run_find_winner */
+    size_t answer_count;
 };
 
 struct store_report {
@@ -47,7 +49,7 @@ struct store_report {
     struct space space; /* this and the history are the whole store's */
     ckpt_table *history;
     /* These own the texts above. */
-    ckpt_list *everything, **lists;
+    ckpt_list **lists; /* one for each pattern, and then one of the whole store */
     size_t list_count;
     ckpt_table *policies;
 };
@@ -61,9 +63,13 @@ void store_report_free(struct store_report *report);
 /* NULL if the report leaves that run out. */
 struct run_report *store_report_find(const struct store_report *report, const char *name);
 
-/* Asks the library for RUN@best:METRIC, with `mode` appended, and returns its result. */
-int run_find_winner(struct winner *winner, const struct run_report *run, ckpt_store *store,
+/* Asks the library for RUN@best:METRIC, with `mode` appended. A run has room for one call beside
+ * those for its rules. Returns an exit status. Where nothing wins, ckpt_error_message says why. */
+int run_find_winner(struct winner *winner, struct run_report *run, ckpt_store *store,
                     const char *metric, const char *mode);
+
+/* Fills in the counts, metrics, branches and forks, once the last winner has been found. */
+void store_report_finish(struct store_report *report);
 
 /* The checkpoint that stands for a run: its best, or else its last. */
 const struct point *run_shown_point(const struct run_report *run);

@@ -11,6 +11,7 @@
 #include <string.h>
 
 enum {
+    MOST_ROWS_IN_VIEW = 12,
     MOST_METRIC_COLUMNS = 3,
     MOST_SETTING_COLUMNS = 8,
     MOST_FOLDED_SETTINGS = 100,
@@ -168,7 +169,7 @@ static void write_heads(const struct sweep *sweep)
         write_setting_head(out, sweep->settings.names[i]);
     if (sweep->settings.count > MOST_SETTING_COLUMNS)
         fputs("<th class='setting'>Other settings</th>", out);
-    fputs("<th></th>", out);
+
     write_metric_heads(sweep, 1, MOST_METRIC_COLUMNS);
     fputs("<th class='n'>Kept</th><th class='n'>On disk</th></tr>\n", out);
 }
@@ -224,7 +225,7 @@ static void write_notes(const struct sweep *sweep, const struct run_report *run)
 {
     FILE *out = sweep->out;
     const struct point *point = run_shown_point(run);
-    fputs("<td>", out);
+    fputs("<p class='notes'>", out);
     if (point->info->state == CKPT_STATE_REMOVED)
         fputs("<b class='chip'>removed</b> ", out);
     while (point > run->points && !point->origin)
@@ -234,7 +235,7 @@ static void write_notes(const struct sweep *sweep, const struct run_report *run)
     write_divergence(out, run);
     if (run->damaged_count > 0)
         fprintf(out, "<b class='chip alarm'>%zu damaged</b>", run->damaged_count);
-    fputs("</td>", out);
+    fputs("</p>", out);
 }
 
 static void write_row(const struct sweep *sweep, size_t place)
@@ -248,11 +249,12 @@ static void write_row(const struct sweep *sweep, size_t place)
         fprintf(out, "%zu", place + 1);
     fprintf(out, "</td><td><i></i><a class='name' href='#run-%zu'>", place + 1);
     put_abridged(out, run->name, MOST_NAME_BYTES);
-    fputs("</a></td>", out);
+    fputs("</a>", out);
+    write_notes(sweep, run);
+    fputs("</td>", out);
     write_metric_cells(sweep, run, 0, 1);
     fprintf(out, "<td class='n'>%" PRId64 "</td>", run_shown_point(run)->info->step);
     write_setting_cells(sweep, place);
-    write_notes(sweep, run);
     write_metric_cells(sweep, run, 1, MOST_METRIC_COLUMNS);
     fprintf(out, "<td class='n'>%zu of %zu</td><td class='n'>%s</td></tr>\n",
             run->point_count - run->removed_count, run->point_count,
@@ -266,7 +268,10 @@ static void write_table(const struct sweep *sweep)
     fprintf(out, "<section id='runs'><div class='title'><h2>Runs</h2><p class='legend'>%s%s</p>",
             ranked_count ? "Each at its best kept checkpoint" : "Each at its last checkpoint",
             ranked_count && ranked_count < run_count ? ", or without a rank at its last" : "");
-    fputs("</div><div class='scroll'><table>", out);
+    if (run_count > MOST_ROWS_IN_VIEW)
+        fprintf(out, "<label><input type='checkbox'/> Show all %zu</label>", run_count);
+    fprintf(out, "</div><div class='scroll%s'><table>",
+            run_count > MOST_ROWS_IN_VIEW ? " long" : "");
     write_heads(sweep);
     for (size_t place = 0; place < run_count; place++)
         write_row(sweep, place);
@@ -289,8 +294,10 @@ static void write_charts(const struct sweep *sweep)
     fputs("<section id='metrics'><div class='title'><h2>Metrics by step</h2><p class='legend'>"
           "<span>&#9733; winner</span><span>&bull; as in the table</span>"
           "<span>&times; first NaN or infinity</span><span>&#8943; fork</span>"
-          "<span>Hover on a line or a row</span></p></div>\n<div class='charts'>",
+          "<span>Hover on a line or a row</span></p></div>\n",
           out);
+    comparison_legend(out, sweep->report, sweep->ranking);
+    fputs("<div class='charts'>", out);
     for (size_t i = 0; i < at_most(sweep->metric_count, MOST_CHARTS); i++)
         comparison_draw(out, sweep->report, sweep->ranking, sweep->metrics[i].name);
     fputs("</div>", out);
