@@ -2,8 +2,10 @@
 
 import ctypes as c
 import re
-from contextlib import contextmanager
+from functools import partial
 from html.parser import HTMLParser
+
+import pytest
 
 
 class Element:
@@ -67,6 +69,11 @@ def read_report(cli, store, *args):
     return page
 
 
+@pytest.fixture
+def report(cli, store):
+    return partial(read_report, cli, store)
+
+
 def charts(page):
     return {figure.texts("figcaption")[0]: figure for figure in page.all("figure")}
 
@@ -94,8 +101,8 @@ class ResumeOptions(c.Structure):
     )
 
 
-@contextmanager
-def training(cli_path, store):
+@pytest.fixture
+def job(cli_path, store):
     """Saves a loss at each step as a training job would; the command has no way to resume."""
     library = c.CDLL(str(cli_path.with_name("libchunkpoint.so")))
     library.ckpt_error_message.restype = c.c_char_p

@@ -4,22 +4,13 @@ import json
 import math
 import re
 import resource
-from functools import partial
 
 import numpy as np
 import pytest
-from report_pages import charts, read_report, training
+import report_pages
+from report_pages import charts
 
-
-@pytest.fixture
-def report(cli, store):
-    return partial(read_report, cli, store)
-
-
-@pytest.fixture
-def job(cli_path, store):
-    with training(cli_path, store) as train:
-        yield train
+job, report = report_pages.job, report_pages.report
 
 
 def test_curves_mark_kept_removed_best_and_tagged(cli, store, add, report):

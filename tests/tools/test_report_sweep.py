@@ -8,18 +8,10 @@ from functools import partial
 from itertools import count, takewhile
 
 import pytest
-from report_pages import charts, read_report, training
+import report_pages
+from report_pages import charts
 
-
-@pytest.fixture
-def report(cli, store):
-    return partial(read_report, cli, store)
-
-
-@pytest.fixture
-def job(cli_path, store):
-    with training(cli_path, store) as train:
-        yield train
+job, report = report_pages.job, report_pages.report
 
 
 def section(page, name):

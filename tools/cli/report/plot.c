@@ -10,9 +10,6 @@ enum {
     INSET = 12 /* keeps the first and last marks off the edges */
 };
 
-/* Of an axis's length, by which rounding may put a value past its end. */
-#define SLACK 1e-4
-
 double x_at(const struct plot *plot, long double value)
 {
     return plot->left + INSET +
@@ -21,10 +18,8 @@ double x_at(const struct plot *plot, long double value)
 
 double y_at(const struct plot *plot, long double value)
 {
-    double share = axis_share(&plot->y, value);
-    if (share > 1 + SLACK)
-        return TOP / 2.0;
-    return share >= -SLACK ? plot->bottom - share * (plot->bottom - TOP) : plot->bottom + 4;
+    double y = plot->bottom - axis_share(&plot->y, value) * (plot->bottom - TOP);
+    return fmax(fmin(y, plot->bottom + 4), TOP / 2.0);
 }
 
 static void draw_x_labels(const struct plot *plot, int width)

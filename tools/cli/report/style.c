@@ -59,8 +59,7 @@ const char *const page_style[] = {
     ".gold{background:var(--sand);color:var(--brown)}",
     ".alarm,.alarm dt{color:var(--red)}",
     ".note{margin-top:6px}",
-    "#storage .totals{display:grid;grid-template-columns:1fr "
-    "1fr;align-content:center;margin-top:8px}",
+    "#storage .totals{display:grid;grid-template-columns:1fr 1fr;align-content:center}",
 
     "#winner{border-left:4px solid var(--gold)}",
     "#winner.none{border-left-color:var(--grey)}",

@@ -88,6 +88,15 @@ static void write_settings(const struct sweep *sweep, size_t place, size_t first
     }
 }
 
+static void write_fork(const struct sweep *sweep, const struct run_report *run)
+{
+    const struct point *point = run_shown_point(run);
+    while (point > run->points && !point->origin)
+        point--;
+    if (point->origin)
+        write_origin(sweep->out, sweep->report, point->origin);
+}
+
 /* ---- The winner ---- */
 
 static void write_no_winner(const struct sweep *sweep)
@@ -118,6 +127,7 @@ static void write_winner(const struct sweep *sweep)
             show_rounded(run->best.value).text, info->step, info->id);
     fputs("<p class='settings'>", out);
     write_settings(sweep, 0, 0, MOST_SETTING_COLUMNS, "<b class='chip'>", "</b>");
+    write_fork(sweep, run);
     fputs("</p>", out);
     if (ranking->lost.at) {
         put_between(out, "<p class='note'>", ranking->lost.at->info->run, "");
@@ -224,14 +234,10 @@ static void write_divergence(FILE *out, const struct run_report *run)
 static void write_notes(const struct sweep *sweep, const struct run_report *run)
 {
     FILE *out = sweep->out;
-    const struct point *point = run_shown_point(run);
     fputs("<p class='notes'>", out);
-    if (point->info->state == CKPT_STATE_REMOVED)
+    if (run_shown_point(run)->info->state == CKPT_STATE_REMOVED)
         fputs("<b class='chip'>removed</b> ", out);
-    while (point > run->points && !point->origin)
-        point--;
-    if (point->origin)
-        write_origin(out, sweep->report, point->origin);
+    write_fork(sweep, run);
     write_divergence(out, run);
     if (run->damaged_count > 0)
         fprintf(out, "<b class='chip alarm'>%zu damaged</b>", run->damaged_count);
