@@ -142,11 +142,14 @@ def kinds_of_array(store):
             run.resume(initial(0)())
         with pytest.raises(chunkpoint.InvalidError, match="ShapeDtypeStruct has no values"):
             run.save(2, jax.eval_shape(lambda: state(1)))
-    for name, count in {"wide": np.array(5_000_000_000), "part": jnp.float32(0.75)}.items():
+    wide = 5_000_000_000
+    counts = {"wide": np.array(wide), "part": jnp.float32(0.75), "int": wide, "float": 0.75}
+    for name, count in counts.items():
         with chunkpoint.open(store, name) as run:
-            run.save(1, {"count": count})
-            with pytest.raises(chunkpoint.InvalidError, match=f"{count}, which int32 cannot hold"):
-                run.resume({"count": jnp.array(0)})
+            run.save(1, {"count": count, "counts": np.array([1, count])})
+            for own in ({"count": jnp.array(0)}, {"counts": jnp.zeros(2, int)}):
+                with pytest.raises(chunkpoint.MismatchError, match=f"{count}, which int32 cannot"):
+                    run.load(into=own, strict=False)
     return True
 
 

@@ -32,10 +32,6 @@ def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _is_integer(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, np.integer))
-
-
 def _box(index: Sequence[slice], shape: Sequence[int]) -> Box:
     ranges = [range(size)[each] for each, size in zip(index, shape)]
     return tuple(each.start for each in ranges), tuple(map(len, ranges))
@@ -71,10 +67,7 @@ def _as_stored(array: Any) -> Any:
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
 
 
-def _array_to_fill(array: Any, saved: Mapping[str, Any]) -> Any:
-    stored = saved.get("", ())
-    if not array.shape and (stored is None or (stored == () and _is_integer(array))):
-        return 0  # a counter comes as it was saved, which may be wider, or a Python number
+def _array_to_fill(array: Any, _: Any) -> Any:
     like = _as_stored(array)
     boxes = {((0,) * like.ndim, like.shape)}
     if like.sharding is not None:
@@ -85,13 +78,6 @@ def _array_to_fill(array: Any, saved: Mapping[str, Any]) -> Any:
 
 def _rebuild_array(array: Any, filled: Any) -> Any:
     like = _as_stored(array)
-    if not isinstance(filled, list):
-        number = filled.item() if hasattr(filled, "item") else filled
-        if _is_integer(array):
-            limits = np.iinfo(like.dtype)
-            if not limits.min <= number <= limits.max or number % 1:
-                raise InvalidError(f"it was saved as {number}, which {like.dtype} cannot hold")
-        filled = [Shard(np.asarray(number, like.dtype), (), offset=())]
     boxes = {(each.offset, each.local.shape): each.local for each in filled}
     if getattr(array, "weak_type", False) and not like.shape and filled[0].offset is not None:
         return jax.device_put(filled[0].local.item(), like.sharding)  # it promotes as a number does

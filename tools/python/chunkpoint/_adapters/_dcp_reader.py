@@ -39,6 +39,7 @@ from .._engine._transfer import Transfer
 from .._errors import InvalidError, MismatchError, NotFoundError, as_errors, label
 from .._formats import _dcp_items, _dcp_values
 from .._formats._dcp_items import Path
+from .._load import _casts
 from .._load._build import Build
 from .._ranks._group import Peer
 from .._run import _open
@@ -244,8 +245,14 @@ def _copy(node: Node, item: ReadItem, target: Any) -> None:
         geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
         build.transfer.tensor(node.stored, entry, source, geometry)
         build.transfer.read_data()
+    _refuse(node, _casts.copy_problems(node.name, source, target))
     with torch.no_grad():
         target.copy_(source)
+
+
+def _refuse(node: Node, problems: list[str]) -> None:
+    if problems:
+        raise MismatchError(f"{node.stored.label} does not fit: {problems[0]}")
 
 
 def _read_tensors(items: list[tuple[Node, ReadItem]], planner: LoadPlanner) -> None:
@@ -264,6 +271,9 @@ def _read_tensors(items: list[tuple[Node, ReadItem]], planner: LoadPlanner) -> N
                 continue
             entry = node.stored.entry(c.TENSOR, node.name)
             geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
+            if _casts.needs_check(entry, target):
+                part = node.stored, entry, target, geometry
+                _refuse(node, _casts.stored_problems(node.name, *part))
             transfer.tensor(node.stored, entry, target.detach(), geometry)
     transfer.read_data()
     for (_, item), target in zip(items, targets):

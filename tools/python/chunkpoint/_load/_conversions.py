@@ -23,7 +23,7 @@ from .._engine._tensors import dtype_code, item_size, torch, torch_dtype
 from .._engine._transfer import Transfer
 from .._errors import Error, InvalidError, label, some
 from .._state._tree import Node
-from . import _mapped
+from . import _casts, _mapped
 
 
 class Source(NamedTuple):
@@ -265,13 +265,17 @@ class Conversions:
                 traced = run(map(_traced, entries))
                 return {key: self._assembled.add(key, each) for key, each in traced.items()}
 
+        def cast(tensor: Any) -> Any:
+            """One that may lose values is left to the load, which checks them."""
+            return tensor if _casts.may_lose(tensor.dtype, dtype) else tensor.to(dtype)
+
         def compute(prefetches: bool = False) -> dict[str, Any]:
             tensors = self._read(entries, prefetches)
-            return {} if prefetches else run([each.to(dtype) for each in tensors])
+            return {} if prefetches else run(list(map(cast, tensors)))
 
         try:
             try:
-                results = run([_blank(each).to(dtype) for each in entries])
+                results = run([cast(_blank(each)) for each in entries])
             except Exception:  # it needs the values
                 results = compute()
         except Error:

@@ -24,7 +24,7 @@ from .._models._modules import walk as walk_modules
 from .._state import _composites, _values
 from .._state._markers import Trainable
 from .._state._tree import TENSORS, Node, join
-from . import _left_out, _tensor_plan
+from . import _casts, _left_out, _tensor_plan
 from ._from_pretrained import Match
 
 if TYPE_CHECKING:
@@ -36,6 +36,10 @@ TRIAL_BYTES = 128 << 20  # the most that one module tries although everything fi
 
 def _is_tensor(member: Member) -> bool:
     return bool(tensor_sort(type(member[2]))) and not member[0].endswith("_extra_state")
+
+
+def _is_plain(value: Any) -> bool:
+    return tensor_sort(type(value)) in ("torch", "dtensor") and not _composites.is_composite(value)
 
 
 def _version(own: Any) -> Any:
@@ -253,6 +257,7 @@ class ModulePlan:
             said = " ".join(str(cause).split()) or repr(cause)
             restore.problems.append(f"{label(self._path)} does not take its state dict: {said}")
             return
+        self._check_casts(members, values)
         # A module's own state dict may leave things out, such as a frozen backbone.
         lacking = [own[key] for key in missing if key in own]
         if missing and not lacking:
@@ -260,6 +265,22 @@ class ModulePlan:
         self._lacks(lacking)
         clean = translator({key_prefix(raw): c for _, raw, c in walk_modules(self._module)})
         restore.refused += [join(self._path, clean(key)) for key in refused if key not in own]
+
+    def _check_casts(self, members: list[Member], saved: dict[str, Any]) -> None:
+        """A hook may convert a tensor as it likes, but a plain cast must lose nothing."""
+        keys = {
+            key: name
+            for name, key, own, _, _ in members
+            if _is_plain(own)
+            and _is_plain(saved.get(key))
+            and _casts.may_lose(saved[key].dtype, own.dtype)
+        }
+        now = Contents(self._module).state if keys else {}
+        for key in filter(lambda key: _is_plain(now.get(key)), keys):
+            source, target = _composites.local(saved[key]), _composites.local(now[key])
+            if torch().equal(source.to(target).reshape(-1), target.reshape(-1)):
+                path = join(self._path, keys[key])
+                self._restore.problems += _casts.copy_problems(path, source, target)
 
     def _check_kept(self, refused: dict[str, Any]) -> None:
         """Some modules, as those of bitsandbytes, save entries that they do not load. That is no

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._engine import _files, _tensors
 from .._engine import _library as c
 from .._engine._handles import Entry, Stored
@@ -29,7 +31,7 @@ from .._state._registry import adapter_of
 from .._state._selection import Selection
 from .._state._shards import Shard
 from .._state._tree import Node, join
-from . import _adapted, _tensor_plan
+from . import _adapted, _casts, _tensor_plan
 from ._assignment import assign, assign_members, is_fillable
 from ._build import Build, Pending
 from ._module_plan import ModulePlan
@@ -235,8 +237,11 @@ class Restore(Build):
         _tensor_plan.plan(self, path, tensor, node)
 
     def _read_part(self, part: Target) -> None:
-        if self.ties.is_first(part):
-            super()._read_part(part)
+        if not self.ties.is_first(part):
+            return
+        super()._read_part(part)
+        if _casts.needs_check(part.entry, part.local):
+            self.checks.append(lambda: self.problems.extend(_casts.stored_problems(*part)))
 
     def _plan_value(self, path: str, old: Any, node: Node) -> Pending:
         # What was None at the save may be something to pickle by now.
@@ -264,13 +269,27 @@ class Restore(Build):
 
     def _plan_piece(self, path: str, marker: Shard | list[Shard], node: Node) -> Pending:
         if isinstance(marker, list):
-            self.load_into(path, _shards.parts_of(marker), node)
+            parts = _shards.parts_of(marker)
+            if node.type == "value" and all(each.geometry.shape == () for each in parts):
+                for each in parts:
+                    self._number_into(path, each.local, node)
+            else:
+                self.load_into(path, parts, node)
             return lambda: marker
         part, owner, span = stepped(marker)
         if marker.offset is None:
             self.names.note(owner, path, span)
         self.load_into(path, part, node)
         return lambda: marker
+
+    def _number_into(self, path: str, local: Any, node: Node) -> None:
+        """A counter may be a plain number in one job and an array in the next."""
+        number = self.value(node)
+        self.in_place.add(path)
+        self.checks.append(
+            lambda: self.problems.extend(_casts.number_problems(path, number(), local))
+        )
+        self.copies.append(lambda: _tensors.copy_into(local, np.array(number())))
 
     def _plan_container(self, path: str, container: Any, node: Node | None) -> Pending:
         if node and node.type == "pickle":
@@ -436,7 +455,7 @@ class Restore(Build):
         if marker.reshard is not None:
             reshard = marker.reshard
             values = [self.build(path, root) for root in _tree.read_rank_roots(node, old)]
-            return lambda: _put(target, reshard([value() for value in values], rank, size))
+            return lambda: _put(path, target, reshard([value() for value in values], rank, size))
         if role(type(target)) == "generator":
             (root,) = _tree.read_rank_roots(node, [old[rank % len(old)]])
             return self._plan_generator(path, target, root, None if rank < len(old) else rank)
@@ -479,7 +498,7 @@ def _check_can_hold(state: Any) -> None:
             )
 
 
-def _put(target: Any, value: Any) -> Any:
+def _put(path: str, target: Any, value: Any) -> Any:
     """Gives a resharded value to the object that it is for."""
     kind = role(type(target))
     if kind in ("object", "loader", "module", "optimizer"):
@@ -487,10 +506,14 @@ def _put(target: Any, value: Any) -> Any:
     elif kind == "generator":
         _rng.set_state(target, _rng.get_state(value))
     elif kind == "tensor" and tuple(getattr(value, "shape", ())) == tuple(target.shape):
+        if _casts.copy_problems(path, value, target):  # too late for a MismatchError's promise
+            raise InvalidError(
+                f"the `reshard` of {label(path)} gave values that {target.dtype} cannot hold"
+            )
         _tensors.copy_into(target, value)
     elif kind == "container" and isinstance(target, dict) and not _values.is_plain(target):
         for key, item in value.items():
-            target[key] = _put(target.get(key), item)
+            target[key] = _put(path, target.get(key), item)
     else:
         return assign(target, value, {})
     return target

@@ -12,6 +12,7 @@ from .._errors import as_errors, label
 from .._state import _composites, _tree
 from .._state._composites import is_composite
 from .._state._tree import TENSORS, Node
+from . import _casts
 
 if TYPE_CHECKING:
     from ._restore import Restore
@@ -90,6 +91,9 @@ def plan(restore: Restore, path: str, tensor: Any, node: Node) -> None:
     is_tensor = node.type in (*TENSORS, "composite")
     if is_tensor and _composites.is_lazy(tensor) and node.shape is not None:
         new = restore.composite(path, node, None)
+        restore.checks.append(
+            lambda: restore.problems.extend(_casts.copy_problems(path, new(), tensor))
+        )
         restore.copies.append(lambda: _materialize(tensor, new()))
     elif not is_tensor or node.shape != _shape(tensor):
         shapes = f"with the shape {list(node.shape or ())}, not {list(_shape(tensor) or ())}"
@@ -130,7 +134,9 @@ def _copy(restore: Restore, path: str, tensor: Any, node: Node) -> None:
 
     def rehearse() -> None:
         try:
-            copy(_composites.clone(_composites.local(tensor)))
+            local = _composites.local(tensor)
+            copy(_composites.clone(local))
+            restore.problems += _casts.copy_problems(path, _composites.local(new()), local)
         except Exception as cause:
             restore.problems.append(f"{label(path)} was saved as another sort of tensor ({cause})")
 
