@@ -1,4 +1,5 @@
-"""Saves and resumes a Hugging Face Trainer through Chunkpoint. docs/trainers.md is the manual.
+"""Saves and resumes a Hugging Face Trainer through Chunkpoint, and makes models of checkpoints.
+docs/trainers.md is the manual.
 
 Trainer has no interface for another storage, so `enable` wraps some methods of the one object, most
 of them private. A callback does the rest."""
@@ -16,6 +17,7 @@ from transformers import Trainer, TrainerCallback
 from ._adapters import _common, _hf_checks, _hf_folders, _hf_state
 from ._adapters._common import Method, address, best_ref, each_rank, numbers
 from ._adapters._data_position import Position
+from ._adapters._hf_models import from_pretrained
 from ._engine._handles import Checkpoint
 from ._engine._tensors import derives
 from ._errors import InvalidError, NotFoundError
@@ -29,7 +31,7 @@ from ._state._checks import Allow, BaseLike
 from ._state._markers import RNG, Trainable
 from ._state._tokenizers import is_tokenizer
 
-__all__ = ["Checkpointer", "enable"]
+__all__ = ["Checkpointer", "enable", "from_pretrained"]
 
 _TRAINING_PARTS = ("optim", "sched", "scaler", "rng", "position")
 

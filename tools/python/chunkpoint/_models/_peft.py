@@ -165,7 +165,7 @@ def describe_base(model: Any, weights: dict[str, Weight]) -> dict[str, Any]:
     prefix = next(clean for each, _, clean in walk(model) if each is base)
     adapters = adapter_members(list(model.modules()), weights)
     members = {
-        _plain_name(name[len(prefix) :]): name
+        plain_name(name[len(prefix) :]): name
         for name in weights
         if name.startswith(prefix) and name not in adapters
     }
@@ -179,7 +179,8 @@ def describe_base(model: Any, weights: dict[str, Weight]) -> dict[str, Any]:
     return {**node, "weights": {"model": tensors}}
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
+    """What the model without adapters calls a tensor."""
     text = ctypes.create_string_buffer(name.encode())
     lib.ckpt_name_unwrap(text)
     return text.value.decode()
