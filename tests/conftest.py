@@ -27,6 +27,23 @@ os.environ.update(
     no_proxy="127.0.0.1,localhost," + os.environ.get("no_proxy", os.environ.get("NO_PROXY", "")),
 )
 
+# Nor may one reach the user's trackers, report to their makers, or have W&B ask about the machine.
+for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+    del os.environ[name]
+os.environ.update(
+    DO_NOT_TRACK="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_CONSOLE="off",
+    WANDB_DISABLE_GIT="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+)
+
 
 @dataclass
 class S3Server:

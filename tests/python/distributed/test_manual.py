@@ -22,6 +22,7 @@ from gloo_ranks import run
 from safetensors.torch import save_file
 from support.hub_server import Hub
 from torch import nn
+from tracked import mlflow_curves, tensorboard_curves, wandb_curves
 from transformers import BertConfig, BertModel, BertTokenizer
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -102,21 +103,29 @@ def readme():
 
 
 def python():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
     yield {}
     assert steps_of("ckpts", "sft")[-2:] == [40, 45]
     with chunkpoint.open("ckpts", "fit") as opened:
         scored = [(each.step, list(each.metrics)) for each in opened.checkpoints()]
     assert scored == [(5, ["val"]), (6, ["val"])]
-    with chunkpoint.open("ckpts", "tracked") as opened:
+
+
+def trackers():
+    os.environ["MLFLOW_TRACKING_URI"] = uri = Path("mlruns").absolute().as_uri()
+    for name in ("DIR", "CONFIG_DIR", "DATA_DIR"):
+        os.environ[f"WANDB_{name}"] = os.getcwd()
+    yield (names := {"state": {"w": np.ones(4)}})
+    names["wandb"].teardown()
+    with chunkpoint.open("ckpts", "sft") as opened:
         saved = opened.checkpoints(removed=True)
-    events = EventAccumulator("logs").Reload()
+    curves = tensorboard_curves("logs")
+    for other in (wandb_curves("."), mlflow_curves(uri, names["tracked"].info.run_id)):
+        assert other["checkpoint/best_value"] == curves["checkpoint/best_value"]
 
     def curve(name):
-        points = events.Scalars(f"checkpoint/{name}")
-        assert [point.step for point in points] == [1, 2, 3]
-        return [point.value for point in points]
+        steps, values = zip(*curves[f"checkpoint/{name}"], strict=True)
+        assert steps == (1, 2, 3)
+        return list(values)
 
     assert curve("best_value") == [3, 1, 1]
     assert curve("best_step") == curve("best_count") == [1, 2, 2]
@@ -173,9 +182,12 @@ def trainers():
     loader = torch.utils.data.DataLoader(data[:2])
     names = {"model": Shrinking(), "train": data, "held_out": data[:2]}
     names |= {"module": Shrinking(), "train_loader": loader, "val_loader": loader}
+    with chunkpoint.open("ckpts", "sweep/a", keep_best=("loss", "min", 1)) as opened:
+        opened.save(1, bert(), {"loss": 1})
     yield names
     assert steps_of("ckpts", "sft") == [100, 102]
     assert steps_of("ckpts", "lit") == [6, 8]
+    assert names["winner"].dtype == torch.bfloat16
     assert names["best"].weight.item() == pytest.approx(0.8**8)
 
 

@@ -21,6 +21,7 @@ from .._engine._pieces import Batch
 from .._errors import Error, NotFoundError, TimedOutError, as_error
 from .._ranks._group import Peer
 from .._run import _open, _run
+from .._run._commits import Callbacks, Commit
 from .._run._save import Save, Saved
 
 _START_S = 10  # for DCP to begin a save that has been staged
@@ -64,7 +65,7 @@ class Job:
         self.loaded: str | None = None  # the checkpoint that a Reader loaded last
         self._run: _run.Run | None = None
         self._terms: tuple[Ticket, dict[str, Any]] | None = None
-        self._on_commit: Any = None
+        self._callbacks = Callbacks([], store, [])
         self._saves = 0
         self._last_step: int | None = None
 
@@ -83,7 +84,7 @@ class Job:
     def _open(self, ticket: Ticket, options: dict[str, Any]) -> _run.Run:
         # A callback that is made anew for each Writer must not start a new job.
         options = dict(options)
-        self._on_commit = options.pop("on_commit", None)
+        on_commit = options.pop("on_commit", None) or []
         if self._run is None or self._terms != (ticket, options):
             self.close()
             _opened[ticket.token, self.name] += 1
@@ -93,11 +94,11 @@ class Job:
                 self.store, self.name, group=peer, on_commit=self._committed, **options
             )
             self._terms, self._saves = (ticket, options), 0
+        self._callbacks = Callbacks(on_commit, self.store, self._run._session.notes)
         return self._run
 
-    def _committed(self, commit: Any) -> None:
-        if self._on_commit:
-            self._on_commit(commit)
+    def _committed(self, commit: Commit) -> None:
+        self._callbacks(commit)
 
     def _continue_from_load(self, run: _run.Run, step: int) -> None:
         """A load before the first save, or before one that goes back, was a resume."""
@@ -130,6 +131,8 @@ class Job:
 
     def _submit(self, run: _run.Run, step: int, batch: Batch, options: c.SaveOptions) -> Save:
         options.flags |= c.SAVE_BLOCKING
+        if run.rank == 0:
+            self._callbacks.saving(run._session.settle)
         save = run._session.submit(step, batch, batch.pieces(), options, time.perf_counter())
         self._saves += 1
         return save

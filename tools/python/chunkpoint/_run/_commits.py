@@ -1,11 +1,15 @@
-"""What `on_commit` is told."""
+"""What `on_commit` is told, and the calling of it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .._engine import _library as c
 from .._engine._handles import Checkpoint, describe
+from .._errors import InvalidError
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Commit:
     best_value: float | None
     best_count: int
     removed_count: int
+    store: str = ""  # an absolute path, or a URL
 
     def scalars(self, prefix: str = "checkpoint/") -> dict[str, float]:
         """The numbers by name, as trackers take them. Bytes are those of all ranks."""
@@ -49,3 +54,54 @@ def commit_of(event: c.CommitEvent, lead_seconds: float) -> Commit:
         best_count=event.best_count,
         removed_count=event.removed_count,
     )
+
+
+class Reporter:
+    """A callback whose destination is known only on the thread that saves, and may have changed by
+    the time of the commit."""
+
+    def __call__(self, commit: Commit) -> None:
+        self._report(self._destination(), commit)
+
+    def _destination(self) -> Any:
+        """Where a report would go now, or None."""
+        raise NotImplementedError
+
+    def _saving(self, destination: Any, settle: Callable[[], None]) -> None:
+        """`settle` waits for the save that is beginning, and for its report."""
+
+    def _report(self, destination: Any, commit: Commit) -> None:
+        raise NotImplementedError
+
+
+class Callbacks:
+    """Those of one open run. `notes` takes the warnings."""
+
+    def __init__(self, on_commit: Any, store: str, notes: list[str]) -> None:
+        self._functions = list(on_commit) if isinstance(on_commit, (list, tuple)) else [on_commit]
+        if not all(map(callable, self._functions)):
+            raise InvalidError(f"on_commit must be a function or a list of them, not {on_commit!r}")
+        self._store = store if "://" in store else os.path.abspath(store)
+        self._notes = notes
+        self._reporters = {i: f for i, f in enumerate(self._functions) if isinstance(f, Reporter)}
+        self._destinations = {i: each._destination() for i, each in self._reporters.items()}
+
+    def saving(self, settle: Callable[[], None]) -> None:
+        """On the thread that saves, once the save before has ended."""
+        for index, reporter in self._reporters.items():
+            try:
+                self._destinations[index] = reporter._destination() or self._destinations[index]
+                reporter._saving(self._destinations[index], settle)
+            except Exception as cause:
+                self._notes.append(f"on_commit failed, though the save goes on: {cause!r}")
+
+    def __call__(self, commit: Commit) -> None:
+        commit = replace(commit, store=self._store)
+        for index, function in enumerate(self._functions):
+            try:
+                if index in self._reporters:
+                    function._report(self._destinations[index], commit)
+                else:
+                    function(commit)
+            except BaseException as cause:
+                self._notes.append(f"on_commit failed, though the checkpoint is saved: {cause!r}")

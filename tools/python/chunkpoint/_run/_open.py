@@ -16,11 +16,24 @@ from .._ranks._communicator import ranks_of
 from .._state import _options
 from .._state._options import Best, Hold, Seconds, Size
 from .._state._registry import load_own_adapters
-from ._commits import Commit
+from ._commits import Callbacks, Commit
 from ._run import Run
+from ._save import Save
 from ._session import Session
 
 _DEFAULT_TIMEOUT_S = 600
+OnCommit = Callable[[Commit], Any]
+
+
+class _ReportingSession(Session):
+    """Tells the callbacks when a save begins."""
+
+    callbacks: Callbacks | None = None
+
+    def submit(self, *arguments: Any, **keywords: Any) -> Save:
+        if self.callbacks and self.ranks.rank == 0:
+            self.callbacks.saving(self.settle)
+        return super().submit(*arguments, **keywords)
 
 
 def open(
@@ -49,7 +62,7 @@ def open(
     deltas: bool = False,
     threads: int | None = None,
     read_only: bool = False,
-    on_commit: Callable[[Commit], Any] | None = None,
+    on_commit: OnCommit | Sequence[OnCommit] | None = None,
     allow_pickle: bool = False,
 ) -> Run:
     """Opens a run, and creates its store if need be. Collective.
@@ -67,14 +80,14 @@ def open(
     timeout_ms = _options.milliseconds(timeout, "timeout")
     store = _options.path(store, "the store")
     load_own_adapters()
-    session = Session(ranks_of(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
+    session = _ReportingSession(ranks_of(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
     opening = Run(session, store, run, allow_pickle)
     failure = None
     try:
         name = text(run, "the run's name")
         mirror = None if mirror is None else _options.path(mirror, "the mirror")
-        if on_commit is not None and not callable(on_commit):
-            raise InvalidError(f"on_commit must be a function, not {on_commit!r}")
+        if on_commit is not None:
+            session.callbacks = Callbacks(on_commit, store, session.notes)
         rules = _options.rules(keep_last, keep_best, keep_every, keep_younger, hold)
         run_options = c.RunOptions(
             rules=_options.array(c.Rule, rules),
@@ -121,7 +134,7 @@ def open(
         with session.ranks.within_call("open(gather=True)" if gather else "open()"):
             session.ranks.share(failure)
         with session.calling("open"):
-            session.open_run(name, run_options, on_commit)
+            session.open_run(name, run_options, session.callbacks)
     except BaseException:
         session.close()
         session.ranks.close()
