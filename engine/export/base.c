@@ -3,6 +3,7 @@
 #include "engine/export/base.h"
 
 #include "base/text.h"
+#include "engine/formats/cast.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/op.h"
 #include "engine/tensor/entry.h"
@@ -28,40 +29,65 @@ static int check_digest(const char *path, const char *saved, ckpt_op *op)
                : fail(CKPT_EINVAL, "its weights have changed since the checkpoint was saved");
 }
 
-static int open_files(struct tensor_source *base, struct arena *arena, ckpt_checkpoint *user,
-                      const ckpt_entry *blob, ckpt_op *op)
+static int new_base(struct tensor_source **base, struct export_bases *bases, const char *key)
+{
+    *base = arena_alloc(&bases->arena, 1, sizeof **base);
+    TRY(*base ? VEC_PUSH(&bases->opened, *base) : CKPT_ENOMEM);
+    return map_put(&bases->by_address, key, strlen(key), *base);
+}
+
+int export_bases_open_weights(const struct tensor_source **base, struct export_bases *bases,
+                              const char *address, const char *sha256, ckpt_op *op)
+{
+    const char *key = arena_format(&bases->arena, "files %s %s", sha256 ? sha256 : "", address);
+    if (!key)
+        return CKPT_ENOMEM;
+    if ((*base = map_get(&bases->by_address, key, strlen(key))))
+        return CKPT_OK;
+    struct tensor_source *added;
+    TRY(new_base(&added, bases, key));
+    *base = added;
+    int rc = ckpt_weights_open(&added->weights, address, NULL);
+    if (rc == CKPT_OK)
+        rc = sha256 ? check_digest(address, sha256, op) : tensor_source_download(added, op);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
+}
+
+static int open_files(const struct tensor_source **base, struct export_bases *bases,
+                      ckpt_checkpoint *user, const ckpt_entry *blob, ckpt_op *op)
 {
     char *text;
-    TRY(tensor_source_read(&text, arena, user, blob, FILE_BASE_MAX_BYTES, op));
+    TRY(tensor_source_read(&text, &bases->arena, user, blob, FILE_BASE_MAX_BYTES, op));
     json_t *note = json_loadb(text, blob->size, 0, NULL);
     const char *path = json_string_value(json_object_get(note, "path"));
     const char *sha256 = json_string_value(json_object_get(note, "sha256"));
-    int rc = path && *path == '/' && sha256 ? CKPT_OK : fail_notes("base");
-    if (rc == CKPT_OK) {
-        rc = ckpt_weights_open(&base->weights, path, NULL);
-        if (rc == CKPT_OK)
-            rc = check_digest(path, sha256, op);
-        if (rc != CKPT_OK)
-            error_prefix("the base %s", path);
-    }
+    int rc = path && *path == '/' && sha256
+                 ? export_bases_open_weights(base, bases, path, sha256, op)
+                 : fail_notes("base");
     json_decref(note);
     return rc;
 }
 
-/* Gives NULL if `user` has no base. */
-static int open_base(struct tensor_source **out, struct export_bases *bases, ckpt_checkpoint *user,
-                     ckpt_op *op)
+int export_bases_open(const struct tensor_source **base, struct export_bases *bases,
+                      ckpt_checkpoint *user, ckpt_op *op)
 {
     const char *address = ckpt_checkpoint_info(user)->base;
     const ckpt_entry *blob = ckpt_checkpoint_find(user, CKPT_BLOB, FILE_BASE_BLOB, CKPT_SHARED);
-    *out = NULL;
-    if ((!address && !blob) || bases->opened.count == LONGEST_CHAIN)
-        return CKPT_OK;
-    struct tensor_source *base = *out = arena_alloc(&bases->arena, 1, sizeof *base);
-    TRY(base ? VEC_PUSH(&bases->opened, base) : CKPT_ENOMEM);
+    *base = NULL;
     if (blob)
-        return open_files(base, &bases->arena, user, blob, op);
-    int rc = ckpt_checkpoint_open(&base->checkpoint, checkpoint_store(user), address);
+        return open_files(base, bases, user, blob, op);
+    if (!address)
+        return CKPT_OK;
+    ckpt_store *store = checkpoint_store(user);
+    const char *key = arena_format(&bases->arena, "%p %s", (void *)store, address);
+    if (!key)
+        return CKPT_ENOMEM;
+    if ((*base = map_get(&bases->by_address, key, strlen(key))))
+        return CKPT_OK;
+    struct tensor_source *added;
+    TRY(new_base(&added, bases, key));
+    *base = added;
+    int rc = ckpt_checkpoint_open(&added->checkpoint, store, address);
     return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
 }
 
@@ -72,6 +98,7 @@ void export_bases_close(struct export_bases *bases)
         ckpt_weights_close((*base)->weights);
     }
     VEC_FREE(&bases->opened);
+    map_free(&bases->by_address);
     arena_free(&bases->arena);
 }
 
@@ -152,12 +179,13 @@ static int fail_lacking(const struct frozen_tensor *first, size_t count, bool ha
                 why, first->entry.name, count);
 }
 
-int export_bases_fill(struct export_bases *bases, struct export_tensors *tensors,
-                      ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op)
+int export_bases_fill(struct export_tensors *tensors, const struct export_request *request,
+                      struct arena *arena)
 {
+    const struct model_notes *notes = &request->notes;
     struct base_search search = {
-        tensors, notes, arena_alloc(&bases->arena, notes->frozen.count, sizeof *search.matches),
-        arena_alloc(&bases->arena, notes->frozen.count, sizeof *search.wanted), &bases->arena};
+        tensors, notes, arena_alloc(arena, notes->frozen.count, sizeof *search.matches),
+        arena_alloc(arena, notes->frozen.count, sizeof *search.wanted), arena};
     if (!search.matches || !search.wanted)
         return CKPT_ENOMEM;
     VEC_EACH (tensor, tensors)
@@ -165,14 +193,44 @@ int export_bases_fill(struct export_bases *bases, struct export_tensors *tensors
             search.wanted[tensor->frozen - notes->frozen.items] = true;
     const struct frozen_tensor *first = NULL;
     size_t count;
-    for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &search)) > 0;) {
-        struct tensor_source *base = NULL;
-        if (user && !json_is_false(first->base))
-            TRY(open_base(&base, bases, user, op));
+    ckpt_checkpoint *user = request->checkpoint;
+    for (unsigned depth = 0; (count = count_lacking(&first, &search)) > 0; depth++) {
+        const struct tensor_source *base = depth == 0 ? request->base : NULL;
+        if (!base && user && depth < LONGEST_CHAIN && !json_is_false(first->base))
+            TRY(export_bases_open(&base, request->bases, user, request->op));
         if (!base)
-            return fail_lacking(first, count, names_base(checkpoint));
-        TRY(search_base(&search, base, (unsigned)bases->opened.count - 1));
+            return fail_lacking(first, count, names_base(request->checkpoint));
+        TRY(search_base(&search, base, depth));
         user = base->checkpoint;
+    }
+    return CKPT_OK;
+}
+
+/* ---- Reading ---- */
+
+int export_tensor_ranges(const struct export_tensor *tensor, const struct tensor_source *own,
+                         range_visit_fn visit, void *arg)
+{
+    uint64_t first = tensor->first, start = 0, end = first + export_tensor_count(tensor);
+    if (!tensor->match)
+        return visit(arg, &(struct stored_range){own, tensor->entry, first, .count = end - first});
+    const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
+    for (size_t i = 0; i < tensor->match->count; i++) {
+        const ckpt_entry *entry = tensor->match->entries[i];
+        uint64_t count = entry->size * 8 / ckpt_dtype_bits(entry->dtype);
+        uint64_t low = max_u64(start, first), high = min_u64(start + count, end);
+        struct stored_range range = {.source = tensor->source,
+                                     .entry = entry,
+                                     .first = low - start,
+                                     .count = high - low,
+                                     .start = low - first,
+                                     .via = ckpt_dtype_parse(via),
+                                     .held = tensor->entry->dtype};
+        if (via && !(cast_supports(range.via) && cast_supports(entry->dtype)))
+            return fail_notes("dtype");
+        if (low < high)
+            TRY(visit(arg, &range));
+        start += count;
     }
     return CKPT_OK;
 }

@@ -5,18 +5,32 @@
 #include "engine/export/base_match.h"
 #include "engine/export/select.h"
 
-/* Nearest first. Zero is empty. */
+/* Each is opened once, however many checkpoints it is under. Zero is empty. */
 struct export_bases {
     VEC(struct tensor_source *) opened;
+    struct map by_address;
     struct arena arena;
 };
 
 /* Fails for a checkpoint that needs a base and does not say what for. */
 int export_bases_check(const ckpt_checkpoint *checkpoint);
 
+/* Gives NULL if `user` has no base. */
+int export_bases_open(const struct tensor_source **base, struct export_bases *bases,
+                      ckpt_checkpoint *user, ckpt_op *op);
+
+/* Safetensors at an address, which must have the digest `sha256` unless that is NULL. */
+int export_bases_open_weights(const struct tensor_source **base, struct export_bases *bases,
+                              const char *address, const char *sha256, ckpt_op *op);
+
 /* Finds each frozen tensor among `tensors` in the base, or in that one's base, or fails. */
-int export_bases_fill(struct export_bases *bases, struct export_tensors *tensors,
-                      ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op);
+int export_bases_fill(struct export_tensors *tensors, const struct export_request *request,
+                      struct arena *arena);
+
+/* Visits the stored ranges that a tensor is made of: one of `own`, or those that a base has. */
+typedef int (*range_visit_fn)(void *arg, const struct stored_range *range);
+int export_tensor_ranges(const struct export_tensor *tensor, const struct tensor_source *own,
+                         range_visit_fn visit, void *arg);
 void export_bases_close(struct export_bases *bases);
 
 #endif

@@ -5,6 +5,7 @@
 #include "engine/export/casts.h"
 
 #include "base/text.h"
+#include "engine/export/blend.h"
 #include "engine/formats/architectures.h"
 #include "engine/formats/cast.h"
 #include "engine/formats/model_config.h"
@@ -96,6 +97,8 @@ static int keep_as_noted(struct cast_rules *rules, const char *prefix, json_t *d
 {
     const char *member;
     json_t *value;
+    if (!rules->dtype)
+        return CKPT_OK;
     json_object_foreach (json_object_get(dtypes, ckpt_dtype_name(rules->dtype)), member, value) {
         ckpt_dtype dtype = ckpt_dtype_parse(json_string_value(value));
         if (!cast_supports(dtype))
@@ -273,7 +276,7 @@ static int list_tensors(struct entry_list *all, const struct cast_inputs *inputs
 int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *inputs, ckpt_dtype dtype)
 {
     *rules = (struct cast_rules){.dtype = dtype};
-    if (!dtype)
+    if (!dtype && !inputs->needs_roles)
         return CKPT_OK;
     const char *prefix;
     json_t *value;
@@ -302,6 +305,27 @@ static bool is_noted_as_quantized(const struct cast_rules *rules, const char *na
     return false;
 }
 
+/* An optimizer's `step` is a count that happens to be a float, and BF16 counts only to 256. */
+static bool is_step(const ckpt_entry *tensor)
+{
+    const char *last = last_part(tensor->name);
+    return tensor->ndim == 0 && last != tensor->name && strcmp(last, "step") == 0;
+}
+
+enum tensor_role cast_rules_role(const struct cast_rules *rules, const ckpt_entry *tensor)
+{
+    const char *name = tensor->name;
+    if (is_step(tensor))
+        return TENSOR_COUNTS;
+    if (map_get(&rules->quantized, name, strlen(name)) || is_noted_as_quantized(rules, name) ||
+        holds_codes(tensor))
+        return TENSOR_QUANTIZED;
+    if (blend_sum_bytes(tensor->dtype))
+        return TENSOR_VALUES;
+    /* A sparse tensor's values mean nothing at another's indices. */
+    return strstr(last_part(name), "indices") ? TENSOR_QUANTIZED : TENSOR_COUNTS;
+}
+
 int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules, const ckpt_entry *tensor)
 {
     const char *name = tensor->name;
@@ -314,11 +338,8 @@ int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules, const
                     "cannot cast '%.200s', which belongs to a quantized model: %s. Leave out the "
                     "dtype, or dequantize the model first",
                     name, why ? why : "it was saved from quantized data");
-    /* An optimizer's `step` is a count that happens to be a float, and BF16 counts only to 256. */
-    bool is_count =
-        tensor->ndim == 0 && last_part(name) != name && !strcmp(last_part(name), "step");
     const ckpt_dtype *kept = map_get(&rules->kept, name, strlen(name));
-    if (cast_supports(tensor->dtype) && !is_count)
+    if (cast_supports(tensor->dtype) && !is_step(tensor))
         *written = kept ? *kept : rules->dtype;
     return CKPT_OK;
 }
@@ -344,7 +365,7 @@ static int inspect(ckpt_op *op, void *arg)
     struct layout imported = {0};
     struct model_notes notes = {0};
     struct arena arena = {0};
-    struct cast_inputs inputs = {casts->checkpoint, &imported, &notes, NULL, op};
+    struct cast_inputs inputs = {casts->checkpoint, &imported, &notes, NULL, op, false};
     int rc = tensor_source_read_layout(&imported, &arena, casts->checkpoint, op);
     if (rc == CKPT_OK)
         rc = notes_read(&notes, casts->checkpoint, op);

@@ -12,6 +12,13 @@ struct cast_inputs {
     const struct model_notes *notes;
     const char *model; /* the prefix of one that is exported by itself, or NULL */
     ckpt_op *op;
+    bool needs_roles; /* even if nothing is cast */
+};
+
+enum tensor_role {
+    TENSOR_VALUES,   /* numbers that can be added up */
+    TENSOR_COUNTS,   /* counters, positions, masks and the like */
+    TENSOR_QUANTIZED /* weights, or a part of some, whose numbers are not their values */
 };
 
 /* Zero casts nothing. */
@@ -29,6 +36,7 @@ int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *inputs, 
 /* Goes by the entry's name, dtype and number of dimensions. Fails if it is quantized. */
 int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules,
                       const ckpt_entry *tensor);
+enum tensor_role cast_rules_role(const struct cast_rules *rules, const ckpt_entry *tensor);
 void cast_rules_free(struct cast_rules *rules);
 
 #endif

@@ -1,6 +1,7 @@
 /* Export: a load whose pieces are streamed into the files of a destination. */
 #include "base/table.h"
 #include "engine/export/file_endings.h"
+#include "engine/export/options.h"
 #include "engine/export/plan.h"
 #include "engine/formats/cast.h"
 #include "engine/load/checkpoint.h"
@@ -14,7 +15,9 @@
 struct export_job {
     ckpt_export_options options;
     struct export_request request;
+    struct export_bases bases;
     struct export_plan plan;
+    struct blender blender;
     struct file_destination *destination;
     struct arena arena;
 };
@@ -31,9 +34,10 @@ struct position {
     uint64_t element;
 };
 
-/* The pieces that one load fills. */
+/* The pieces that one load fills, or without a source the blends that are made together. */
 struct window {
     VEC(ckpt_piece) pieces;
+    VEC(struct blend_output) blends;
     const struct tensor_source *source;
     uint64_t stored_bytes;
 };
@@ -53,23 +57,15 @@ static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     const struct target *target = arg;
-    const ckpt_dtype steps[] = {target->part->via, target->part->held, target->part->dtype};
-    ckpt_dtype dtype = target->part->entry->dtype;
-    size_t in_size = ckpt_dtype_bits(dtype) / 8, count = size / in_size;
-    void *cast = NULL;
-    for (size_t i = 0; i < COUNT_OF(steps); i++) {
-        if (!steps[i] || steps[i] == dtype)
-            continue;
-        void *next = mem_resize(NULL, count * ckpt_dtype_bits(steps[i]) / 8);
-        if (next)
-            cast_elements(next, steps[i], bytes, dtype, count);
-        mem_free(cast);
-        if (!(bytes = cast = next))
-            return CKPT_ENOMEM;
-        dtype = steps[i];
-    }
-    size_t out_size = ckpt_dtype_bits(dtype) / 8;
-    int rc = write_at(target, offset / in_size * out_size, bytes, count * out_size);
+    const struct export_part *part = target->part;
+    const ckpt_dtype route[] = {part->entry->dtype, part->via, part->held, part->dtype};
+    size_t in_size = ckpt_dtype_bits(route[0]) / 8, out_size = ckpt_dtype_bits(part->dtype) / 8;
+    size_t count = size / in_size;
+    void *cast = mem_resize(NULL, count * out_size);
+    if (!cast)
+        return CKPT_ENOMEM;
+    cast_through(cast, bytes, route, COUNT_OF(route), count);
+    int rc = write_at(target, offset / in_size * out_size, cast, count * out_size);
     mem_free(cast);
     return rc;
 }
@@ -80,17 +76,10 @@ static bool is_cast(const struct export_part *part)
     return part->dtype != stored || part->via || (part->held && part->held != stored);
 }
 
-static int inspect_checkpoint(struct export_job *job)
+static uint64_t stored_bytes(const struct export_part *part, uint64_t first, uint64_t count)
 {
-    struct export_request *request = &job->request;
-    const ckpt_export_options *options = &job->options;
-    request->merged = path_has_ending(request->destination, ".safetensors");
-    TRY(tensor_source_read_layout(&request->layout, &job->arena, request->checkpoint, request->op));
-    if (options->format != CKPT_FORMAT_SAFETENSORS || options->dtype ||
-        (options->flags & CKPT_EXPORT_WITH_BASE))
-        TRY(notes_read(&request->notes, request->checkpoint, request->op));
-    return notes_choose(&request->view, &request->notes, checkpoint_store(request->checkpoint),
-                        options, !request->merged);
+    return part->blend ? blend_stored_bytes(part->blend, first, count)
+                       : count * ckpt_dtype_bits(part->entry->dtype) / 8;
 }
 
 static int write_texts(struct export_job *job, struct position *position, size_t last_file)
@@ -111,21 +100,28 @@ static int write_texts(struct export_job *job, struct position *position, size_t
 static int add_elements(struct export_job *job, struct window *load, const struct export_part *next,
                         uint64_t first, uint64_t count)
 {
+    struct target *target =
+        arena_copy(&job->arena, &(struct target){job, next, first}, sizeof *target);
+    if (!target)
+        return CKPT_ENOMEM;
+    load->stored_bytes += stored_bytes(next, first, count);
+    if (next->blend)
+        return VEC_PUSH(&load->blends, (struct blend_output){next->blend, first, count, next->dtype,
+                                                             write_piece, target});
     ckpt_piece piece = tensor_source_piece(next->entry);
     piece.flags = CKPT_PIECE_FLAT;
     piece.first = (int64_t)(next->first + first);
     piece.count = (int64_t)count;
     piece.stream = is_cast(next) ? cast_and_write_piece : write_piece;
-    piece.stream_arg =
-        arena_copy(&job->arena, &(struct target){job, next, first}, sizeof(struct target));
-    load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
-    return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
+    piece.stream_arg = target;
+    return VEC_PUSH(&load->pieces, piece);
 }
 
 /* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
 static int add_window(struct export_job *job, struct window *load, struct position *position)
 {
     uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
+    uint64_t room_for_sums = BLEND_WINDOW_BYTES;
     for (; position->part < job->plan.parts.count; position->part++, position->element = 0) {
         const struct export_part *next = &job->plan.parts.items[position->part];
         if (next->source != load->source)
@@ -133,6 +129,10 @@ static int add_window(struct export_job *job, struct window *load, struct positi
         uint64_t bits = ckpt_dtype_bits(next->dtype);
         uint64_t left = next->count - position->element;
         uint64_t count = min_u64(left, room / bits * 8);
+        if (next->blend) {
+            count = min_u64(count, room_for_sums / blend_sum_bytes(next->dtype));
+            room_for_sums -= count * blend_sum_bytes(next->dtype);
+        }
         TRY(write_texts(job, position, next->file));
         TRY(add_elements(job, load, next, position->element, count));
         position->element += count;
@@ -145,13 +145,13 @@ static int add_window(struct export_job *job, struct window *load, struct positi
 
 static int write_window(struct export_job *job, ckpt_op *op, struct position *position)
 {
-    struct tensor_source own = {.checkpoint = job->request.checkpoint};
     struct window load = {.source = job->plan.parts.items[position->part].source};
     int rc = add_window(job, &load, position);
     op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
-        rc = tensor_source_load(load.source ? load.source : &own, load.pieces.items,
-                                load.pieces.count, op);
+        rc = load.source ? tensor_source_load(load.source, load.pieces.items, load.pieces.count, op)
+                         : blender_run(&job->blender, load.blends.items, load.blends.count);
+    VEC_FREE(&load.blends);
     VEC_FREE(&load.pieces);
     return rc;
 }
@@ -167,7 +167,7 @@ static int write_files(struct export_job *job, ckpt_op *op)
     struct position position = {0};
     VEC_SORT(&job->plan.parts, compare_places);
     VEC_EACH (part, &job->plan.parts)
-        op_meter(op)->total_bytes += part->count * ckpt_dtype_bits(part->entry->dtype) / 8;
+        op_meter(op)->total_bytes += stored_bytes(part, 0, part->count);
     while (position.part < job->plan.parts.count)
         TRY(write_window(job, op, &position));
     return write_texts(job, &position, SIZE_MAX);
@@ -198,7 +198,9 @@ static int run_export(ckpt_op *op, void *arg)
     ckpt_table *report;
     TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
     job->request.op = op;
-    TRY(inspect_checkpoint(job));
+    job->blender =
+        (struct blender){op, store_threads(checkpoint_store(job->request.checkpoint)), {0}};
+    TRY(export_request_read(&job->request));
     TRY(export_plan_make(plan));
     struct destination_options options = {
         .files = plan->files.items,
@@ -219,45 +221,13 @@ static void free_job(void *arg)
     struct export_job *job = arg;
     destination_close(job->destination);
     export_plan_free(&job->plan);
-    layout_free(&job->request.layout);
-    notes_free(&job->request.notes);
+    blender_free(&job->blender);
+    export_request_free(&job->request);
+    export_bases_close(&job->bases);
+    export_options_release(&job->options);
     ckpt_checkpoint_close(job->request.checkpoint);
     arena_free(&job->arena);
     mem_free(job);
-}
-
-static int check_options(const ckpt_export_options *options)
-{
-    TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE | CKPT_EXPORT_WITH_BASE));
-    if ((unsigned)options->format > CKPT_FORMAT_DCP)
-        return fail(CKPT_EINVAL, "%u is not a format to export to", (unsigned)options->format);
-    if (options->dtype)
-        TRY(cast_check(options->dtype));
-    for (size_t i = 0; i < options->only_count; i++)
-        if (!options->only || !options->only[i])
-            return fail(CKPT_EINVAL, "a prefix in `only` is NULL");
-    return CKPT_OK;
-}
-
-static int keep_arguments(struct export_job *job, const char *destination,
-                          const ckpt_export_options *given)
-{
-    ckpt_export_options *options = &job->options;
-    TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
-    const char **only = arena_alloc(&job->arena, options->only_count, sizeof *only);
-    job->request.destination = arena_strdup(&job->arena, destination);
-    if (!only || !job->request.destination)
-        return CKPT_ENOMEM;
-    for (size_t i = 0; i < options->only_count; i++) {
-        only[i] = arena_strdup(&job->arena, options->only[i]);
-        if (!only[i])
-            return CKPT_ENOMEM;
-    }
-    options->only = only;
-    if (!options->strip)
-        return CKPT_OK;
-    options->strip = arena_strdup(&job->arena, options->strip);
-    return options->strip ? CKPT_OK : CKPT_ENOMEM;
 }
 
 /* A checkpoint of files alone, such as a .pt file that was imported raw, comes back as it is. */
@@ -290,13 +260,16 @@ int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
         return fail(CKPT_EINVAL, "an export needs a checkpoint and a destination");
     TRY(store_check(checkpoint_store(checkpoint)));
     ckpt_export_options asked;
-    TRY(options_copy(&asked, sizeof asked, options, "ckpt_export_options"));
-    TRY(check_options(&asked));
-    if (asked.flags & CKPT_EXPORT_WITH_BASE)
+    TRY(export_options_check(&asked, options));
+    if ((asked.flags & CKPT_EXPORT_WITH_BASE) && !export_merges(&asked))
         TRY(export_bases_check(checkpoint));
     *format = asked.format;
     if (*format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
         *format = CKPT_FORMAT_PT;
+    if (export_merges(&asked) &&
+        (path_has_ending(destination, ".safetensors") ||
+         (*format != CKPT_FORMAT_AUTO && *format != CKPT_FORMAT_TRANSFORMERS)))
+        return fail(CKPT_EINVAL, "an adapter is merged into a folder of the format transformers");
     return is_pytorchs(*format) ? file_endings_check(destination, *format) : CKPT_OK;
 }
 
@@ -313,13 +286,17 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
     struct export_job *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
-    int rc = keep_arguments(job, destination, options);
+    job->request.destination = arena_strdup(&job->arena, destination);
+    int rc = job->request.destination ? export_options_keep(&job->options, &job->arena, options)
+                                      : CKPT_ENOMEM;
     if (rc != CKPT_OK) {
         free_job(job);
         return rc;
     }
     job->request.checkpoint = checkpoint_retain(checkpoint);
     job->request.options = &job->options;
+    job->request.is_one_file = path_has_ending(destination, ".safetensors");
+    job->request.bases = &job->bases;
     job->plan.request = &job->request;
     return op_start(op, run_export, free_job, job);
 }

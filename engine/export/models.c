@@ -102,9 +102,27 @@ int notes_parse(struct model_notes *notes, const char *text)
     return list_frozen(notes, NULL);
 }
 
+int notes_replace(struct model_notes *notes, json_t *root)
+{
+    notes_free(notes);
+    *notes = (struct model_notes){.root = root};
+    return root ? list_frozen(notes, NULL) : fail(CKPT_ENOMEM, "out of memory");
+}
+
 const struct frozen_tensor *notes_find_frozen(const struct model_notes *notes, const char *name)
 {
     return map_get(&notes->frozen_by_name, name, strlen(name));
+}
+
+int notes_find_tensor(const ckpt_entry **entry, const struct model_notes *notes,
+                      ckpt_checkpoint *checkpoint, const char *name)
+{
+    const struct frozen_tensor *frozen = notes_find_frozen(notes, name);
+    *entry =
+        frozen ? &frozen->entry : ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+    return *entry
+               ? CKPT_OK
+               : fail(CKPT_ECORRUPT, "the checkpoint describes '%s', but does not hold it", name);
 }
 
 void notes_free(struct model_notes *notes)

@@ -41,7 +41,13 @@ struct model_view {
 int notes_read(struct model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op);
 /* The same from JSON text, with every frozen tensor that it lists. */
 int notes_parse(struct model_notes *notes, const char *text);
+/* The same from a tree, which it takes, in place of what the notes had. NULL is a failure. */
+int notes_replace(struct model_notes *notes, json_t *root);
 const struct frozen_tensor *notes_find_frozen(const struct model_notes *notes, const char *name);
+
+/* A tensor that the notes name, be it frozen or held. */
+int notes_find_tensor(const ckpt_entry **entry, const struct model_notes *notes,
+                      ckpt_checkpoint *checkpoint, const char *name);
 
 /* Reads a JSON array into the entry's shape, and checks the entry. */
 int notes_read_shape(ckpt_entry *entry, struct arena *arena, const json_t *shape);

@@ -3,9 +3,9 @@
 #include "engine/export/plan.h"
 
 #include "base/text.h"
+#include "engine/export/average.h"
 #include "engine/export/file_endings.h"
 #include "engine/export/side_files.h"
-#include "engine/formats/cast.h"
 #include "engine/formats/shard_index.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/warnings.h"
@@ -155,32 +155,26 @@ static uint64_t data_size(struct span tensors)
     return size;
 }
 
-/* `whole` is in terms of the tensor that was left out, which the base may hold in several parts. */
-static int add_from_base(struct export_plan *plan, const struct export_tensor *tensor,
-                         struct export_part whole)
+/* Where a tensor is written. */
+struct place {
+    struct export_plan *plan;
+    ckpt_dtype dtype;
+    uint64_t offset;
+};
+
+static int add_range(void *arg, const struct stored_range *range)
 {
-    const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
-    uint64_t start = 0, end = whole.first + whole.count;
-    for (size_t i = 0; i < tensor->match->count; i++) {
-        const ckpt_entry *entry = tensor->match->entries[i];
-        uint64_t count = entry->size * 8 / ckpt_dtype_bits(entry->dtype);
-        uint64_t low = max_u64(start, whole.first), high = min_u64(start + count, end);
-        struct export_part own = {.entry = entry,
-                                  .source = tensor->source,
-                                  .first = low - start,
-                                  .count = high - low,
-                                  .dtype = whole.dtype,
-                                  .via = ckpt_dtype_parse(via),
-                                  .held = whole.entry->dtype,
-                                  .offset = whole.offset +
-                                            (low - whole.first) * ckpt_dtype_bits(whole.dtype) / 8};
-        if (via && !(cast_supports(own.via) && cast_supports(entry->dtype)))
-            return fail_notes("dtype");
-        if (low < high)
-            TRY(add_part(plan, own));
-        start += count;
-    }
-    return CKPT_OK;
+    const struct place *place = arg;
+    return add_part(place->plan, (struct export_part){
+                                     .entry = range->entry,
+                                     .source = range->source,
+                                     .first = range->first,
+                                     .count = range->count,
+                                     .dtype = place->dtype,
+                                     .via = range->via,
+                                     .held = range->held,
+                                     .offset = place->offset +
+                                               range->start * ckpt_dtype_bits(place->dtype) / 8});
 }
 
 static int add_safetensors(struct export_plan *plan, const struct output *file)
@@ -192,13 +186,14 @@ static int add_safetensors(struct export_plan *plan, const struct output *file)
     uint64_t start = SAFETENSORS_LENGTH_BYTES + plan->texts.items[plan->texts.count - 1].size;
     for (size_t i = 0; i < file->tensors.count; i++) {
         const struct export_tensor *tensor = &file->tensors.items[i];
-        const struct header_tensor *written = &tensor->written;
-        struct export_part own = {.entry = tensor->entry,
-                                  .first = tensor->first,
-                                  .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
-                                  .dtype = written->dtype,
-                                  .offset = start + written->offset};
-        TRY(tensor->match ? add_from_base(plan, tensor, own) : add_part(plan, own));
+        struct place place = {plan, tensor->written.dtype, start + tensor->written.offset};
+        struct export_part whole = {.entry = tensor->entry,
+                                    .blend = tensor->blend,
+                                    .count = export_tensor_count(tensor),
+                                    .dtype = place.dtype,
+                                    .offset = place.offset};
+        TRY(tensor->blend ? add_part(plan, whole)
+                          : export_tensor_ranges(tensor, plan->request->own, add_range, &place));
     }
     return add_file(plan, file->path, start + data_size(file->tensors));
 }
@@ -234,14 +229,6 @@ static int add_new_index(struct export_plan *plan, const char *path,
     buffer_free(&json);
     VEC_FREE(&rows);
     return rc;
-}
-
-/* A lone file's name says nothing about a folder, unless it is one that libraries look for. */
-static const char *stem_of(struct export_plan *plan, const struct weight_set *set)
-{
-    const char *stem = set ? path_stem(&plan->arena, weight_set_path(set)) : DEFAULT_STEM;
-    return stem && plan->request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM
-                                                                                   : stem;
 }
 
 /* Takes the leading tensors that came from `set` and, unless it is NULL, from `shard`. */
@@ -280,7 +267,7 @@ static int add_imported_shards(struct export_plan *plan, const struct weight_set
     VEC_EACH (shard, shards) {
         unchanged &= is_unchanged(shard);
         if (plan->request->layout.lone_file) {
-            const char *stem = stem_of(plan, set);
+            const char *stem = export_stem(plan->request, set, &plan->arena);
             shard->path = stem ? path_of_shard(&plan->arena, stem, 1, 1) : NULL;
         }
         TRY(add_safetensors(plan, shard));
@@ -343,7 +330,8 @@ static int add_set(struct export_plan *plan, const struct weight_set *set, struc
         rc = cut_as_imported(&shards, set, tensors);
     if (rc == CKPT_OK)
         rc = shards.count > 0 ? add_imported_shards(plan, set, &shards)
-                              : add_new_shards(plan, stem_of(plan, set), tensors, &shards);
+                              : add_new_shards(plan, export_stem(plan->request, set, &plan->arena),
+                                               tensors, &shards);
     VEC_FREE(&shards);
     return rc;
 }
@@ -407,8 +395,10 @@ static void warn_left_out(const struct export_plan *plan, entry_filter matches, 
 
 static int add_stored_file(struct export_plan *plan, const ckpt_entry *entry, const char *path)
 {
-    TRY(add_part(
-        plan, (struct export_part){.entry = entry, .count = entry->size, .dtype = entry->dtype}));
+    TRY(add_part(plan, (struct export_part){.entry = entry,
+                                            .source = plan->request->own,
+                                            .count = entry->size,
+                                            .dtype = entry->dtype}));
     return add_file(plan, path, entry->size);
 }
 
@@ -505,11 +495,12 @@ static const ckpt_entry *find_lone_file(const struct export_plan *plan)
     return alike ? file : NULL;
 }
 
-static int plan_files(struct export_plan *plan, struct span tensors, bool merged)
+static int plan_files(struct export_plan *plan, struct span tensors)
 {
     const ckpt_entry *lone = tensors.count == 0 ? find_lone_file(plan) : NULL;
     if (!lone)
-        return merged ? plan_one_safetensors(plan, tensors) : plan_folder(plan, tensors);
+        return plan->request->is_one_file ? plan_one_safetensors(plan, tensors)
+                                          : plan_folder(plan, tensors);
     TRY(add_stored_file(plan, lone, ""));
     plan->files.items[0].executable = plan->request->layout.executables.count > 0;
     return CKPT_OK;
@@ -521,10 +512,11 @@ int export_plan_make(struct export_plan *plan)
     struct export_tensors tensors = {0};
     int rc = export_select(&tensors, request, &plan->arena);
     if (rc == CKPT_OK)
-        rc = export_bases_fill(&plan->bases, &tensors, request->checkpoint, &request->notes,
-                               request->op);
+        rc = export_bases_fill(&tensors, request, &plan->arena);
     if (rc == CKPT_OK)
-        rc = plan_files(plan, (struct span){tensors.items, tensors.count}, request->merged);
+        rc = average_plan(&tensors, request, &plan->arena);
+    if (rc == CKPT_OK)
+        rc = plan_files(plan, (struct span){tensors.items, tensors.count});
     VEC_FREE(&tensors);
     if (rc == CKPT_OK)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
@@ -546,7 +538,6 @@ int export_plan_is_stale(bool *stale, void *arg, const char *path)
 
 void export_plan_free(struct export_plan *plan)
 {
-    export_bases_close(&plan->bases);
     VEC_FREE(&plan->files);
     VEC_FREE(&plan->parts);
     VEC_FREE(&plan->texts);

@@ -9,7 +9,10 @@
 /* The place in a file of an entry, or of a range of its elements. */
 struct export_part {
     const ckpt_entry *entry;
-    const struct tensor_source *source; /* NULL for the checkpoint itself */
+    /* One of the two is set. A blend's part is all of it, and of its entry only the dtype counts.
+     */
+    const struct tensor_source *source;
+    const struct blend *blend;
     uint64_t first, count;
     ckpt_dtype dtype; /* as written */
     /* For a base's entry, the dtypes that the saving job had put it through first, or 0. */
@@ -29,7 +32,6 @@ struct export_text {
 /* Zero it, then set the request. */
 struct export_plan {
     const struct export_request *request;
-    struct export_bases bases;
     VEC(struct destination_file) files;
     VEC(struct export_part) parts;
     VEC(struct export_text) texts;

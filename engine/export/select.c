@@ -2,7 +2,6 @@
 #include "engine/export/select.h"
 
 #include "base/map.h"
-#include "engine/export/casts.h"
 #include "engine/formats/cast.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/warnings.h"
@@ -86,11 +85,20 @@ bool export_is_wanted(const ckpt_export_options *options, const char *name)
            ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
 }
 
+/* A lone file's name says nothing about a folder, unless it is one that libraries look for. */
+const char *export_stem(const struct export_request *request, const struct weight_set *set,
+                        struct arena *arena)
+{
+    const char *stem = set ? path_stem(arena, weight_set_path(set)) : DEFAULT_STEM;
+    return stem && request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM : stem;
+}
+
 static int add_tensor(struct selector *selector, struct export_tensor tensor, const char *name,
                       const ckpt_entry *like)
 {
     ckpt_dtype cast;
     TRY(cast_rules_choose(&cast, &selector->casts, like));
+    tensor.role = cast_rules_role(&selector->casts, like);
     struct header_tensor *written = &tensor.written;
     *written = (struct header_tensor){name,        like->dtype,     like->ndim,
                                       like->shape, written->offset, like->size};
@@ -108,7 +116,7 @@ static int consider(struct selector *selector, struct export_tensor tensor)
     const ckpt_entry *entry = tensor.entry;
     if (!export_is_wanted(options, entry->name))
         return CKPT_OK;
-    size_t cut = tensor.set && !selector->request->merged ? strlen(tensor.set->prefix) : 0;
+    size_t cut = tensor.set && !selector->request->is_one_file ? strlen(tensor.set->prefix) : 0;
     const char *rest = ckpt_name_strip(entry->name, options->strip);
     cut = max_u64(cut, (size_t)(rest - entry->name));
     if (rest != entry->name && !entry->name[cut])
@@ -158,7 +166,9 @@ static int choose_all(struct selector *selector, const struct layout *imported)
     for (size_t i = 0; i < ckpt_checkpoint_count(selector->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(selector->checkpoint, i);
         uintptr_t key = (uintptr_t)entry;
-        if (is_shared_tensor(entry) && !map_get(&selector->seen, &key, sizeof key))
+        bool is_taken = selector->request->is_whole_state ? entry->kind == CKPT_TENSOR
+                                                          : is_shared_tensor(entry);
+        if (is_taken && !map_get(&selector->seen, &key, sizeof key))
             TRY(consider(selector, (struct export_tensor){.entry = entry}));
     }
     VEC_EACH (tensor, &selector->request->notes.frozen)
@@ -196,11 +206,7 @@ static int choose_member(struct selector *selector, const char *stem, const char
         return CKPT_OK;
     struct export_tensor tensor = {.stem = stem,
                                    .frozen = notes_find_frozen(&request->notes, stored)};
-    tensor.entry = tensor.frozen ? &tensor.frozen->entry
-                                 : ckpt_checkpoint_find(selector->checkpoint, CKPT_TENSOR, stored,
-                                                        CKPT_SHARED);
-    if (!tensor.entry)
-        return fail(CKPT_ECORRUPT, "the checkpoint describes '%s', but does not hold it", stored);
+    TRY(notes_find_tensor(&tensor.entry, &request->notes, selector->checkpoint, stored));
     ckpt_entry like = *tensor.entry;
     if (json_is_array(from))
         TRY(cut_part(&tensor, &like, selector->arena, from));
@@ -231,11 +237,11 @@ static int choose_model(struct selector *selector)
     return CKPT_OK;
 }
 
-/* Names must differ within each set, or among all that are merged. */
+/* Names must differ within each set, or among all that go in one file. */
 static int check_collisions(const struct selector *selector, struct map *owners)
 {
     VEC_EACH (tensor, selector->tensors) {
-        if (!selector->request->merged && tensor != selector->tensors->items &&
+        if (!selector->request->is_one_file && tensor != selector->tensors->items &&
             tensor->set != tensor[-1].set)
             map_free(owners);
         const char *name = tensor->written.name;
@@ -272,11 +278,13 @@ int export_select(struct export_tensors *tensors, const struct export_request *r
                   struct arena *arena)
 {
     const ckpt_export_options *options = request->options;
-    for (size_t i = 0; i < options->only_count; i++)
+    for (size_t i = 0; i < options->only_count && !request->is_whole_state; i++)
         TRY(check_prefix(request, options->only[i]));
     struct selector selector = {tensors, request->checkpoint, options, request, arena, {0}, {0}};
-    struct cast_inputs inputs = {request->checkpoint, &request->layout, &request->notes,
-                                 request->view.prefix, request->op};
+    struct cast_inputs inputs = {
+        request->checkpoint, &request->layout,
+        &request->notes,     request->view.prefix,
+        request->op,         options->average_count > 0 || export_merges(options)};
     int rc = cast_rules_make(&selector.casts, &inputs, options->dtype);
     if (rc == CKPT_OK)
         rc = request->view.node ? choose_model(&selector) : choose_all(&selector, &request->layout);

@@ -2,24 +2,12 @@
 #ifndef ENGINE_EXPORT_SELECT_H
 #define ENGINE_EXPORT_SELECT_H
 
-#include "engine/export/models.h"
-#include "engine/formats/layout.h"
-#include "engine/weights/tensor_source.h"
+#include "engine/export/blend.h"
+#include "engine/export/casts.h"
+#include "engine/export/request.h"
 
 /* Of the file for tensors that came from none. */
 #define DEFAULT_STEM "model"
-
-/* What is asked for, and what the checkpoint says of itself. */
-struct export_request {
-    ckpt_checkpoint *checkpoint;
-    const ckpt_export_options *options;
-    const char *destination;
-    bool merged;          /* all go in one file, so the names keep the prefixes of their sets */
-    struct layout layout; /* empty unless the checkpoint was imported */
-    struct model_notes notes;
-    struct model_view view;
-    ckpt_op *op;
-};
 
 struct export_tensor {
     const ckpt_entry *entry;
@@ -33,7 +21,14 @@ struct export_tensor {
     const struct frozen_tensor *frozen;
     const struct tensor_source *source;
     const struct base_match *match;
+    enum tensor_role role;     /* known only to an average or a merge */
+    const struct blend *blend; /* NULL if it is copied */
 };
+
+static inline uint64_t export_tensor_count(const struct export_tensor *tensor)
+{
+    return tensor->written.size * 8 / ckpt_dtype_bits(tensor->written.dtype);
+}
 
 /* Imported tensors come first, by set, shard and offset. The rest follow by stem and name, with
  * layer 2 before layer 10. */
@@ -43,6 +38,10 @@ struct export_tensors {
 
 int export_select(struct export_tensors *tensors, const struct export_request *request,
                   struct arena *arena);
+
+/* Of the files for an imported set, or with NULL for the other tensors. */
+const char *export_stem(const struct export_request *request, const struct weight_set *set,
+                        struct arena *arena);
 
 /* Whether `only` takes this stored name. */
 bool export_is_wanted(const ckpt_export_options *options, const char *name);

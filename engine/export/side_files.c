@@ -2,6 +2,7 @@
 #include "engine/export/side_files.h"
 
 #include "base/text.h"
+#include "engine/formats/lora_config.h"
 #include "engine/formats/model_config.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/warnings.h"
@@ -155,12 +156,21 @@ static void lift_folder(struct side_files *files, const struct export_request *r
             file->path += size;
 }
 
+/* transformers would load an adapter that it finds beside a merged model. */
+static bool is_superseded(const struct export_request *request, const char *path)
+{
+    return export_merges(request->options) &&
+           (path_is_adapter(path) || strcmp(path_name(path), ADAPTER_CONFIG_NAME) == 0 ||
+            json_object_get(json_object_get(request->view.node, "files"), path));
+}
+
 int side_files_list(struct side_files *files, const struct export_request *request,
                     const struct export_tensor *tensors, size_t count, struct arena *arena)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);
-        if (entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED)
+        if (entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED &&
+            !is_superseded(request, entry->name))
             TRY(VEC_PUSH(files, (struct side_file){entry->name, entry, NULL, entry->size}));
     }
     TRY(add_configs(files, request->view.node));

@@ -138,3 +138,13 @@ bool architecture_has_part(const struct float32_parts *parts, const char *name)
             return true;
     return false;
 }
+
+bool architecture_has_conv1d(const char *model_type)
+{
+    return has_word("clvp_decoder decision_transformer gpt2 imagegpt openai-gpt", model_type, true);
+}
+
+bool architecture_is_conv1d(const char *name)
+{
+    return has_word("c_attn c_fc c_proj q_attn", name, false);
+}

@@ -18,4 +18,9 @@ int architecture_add_parts(struct float32_parts *parts, const char *model_type, 
 /* As in transformers, a part may be anywhere in the name. */
 bool architecture_has_part(const struct float32_parts *parts, const char *name);
 
+/* Whether some linear layers of such a model are Conv1D, which holds its weight transposed, and
+ * whether the tensor of that name is in one of those. */
+bool architecture_has_conv1d(const char *model_type);
+bool architecture_is_conv1d(const char *name);
+
 #endif

@@ -154,22 +154,33 @@ static void from_f32(union block *restrict out, const union block *restrict in, 
         memcpy(out->bits, in->bits, sizeof out->bits);
 }
 
-void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count)
+void cast_through(void *out, const void *in, const ckpt_dtype *route, size_t length, size_t count)
 {
     /* Threads inherit the host's settings, and a trainer may flush subnormals to zero. */
     fenv_t host;
     fegetenv(&host);
     fesetenv(FE_DFL_ENV);
-    size_t in_size = ckpt_dtype_bits(from) / 8, out_size = ckpt_dtype_bits(to) / 8;
+    size_t in_size = ckpt_dtype_bits(route[0]) / 8;
     union block edge = {.doubles = {0}}, middle;
     for (size_t done = 0; done < count; done += BLOCK) {
         size_t now = min_u64(BLOCK, count - done);
         memcpy(&edge, (const uint8_t *)in + done * in_size, now * in_size);
-        to_f32(&middle, &edge, from, to);
-        from_f32(&edge, &middle, to);
+        ckpt_dtype dtype = route[0];
+        for (size_t i = 1; i < length; i++) {
+            if (!route[i] || route[i] == dtype)
+                continue;
+            to_f32(&middle, &edge, dtype, route[i]);
+            from_f32(&edge, &middle, dtype = route[i]);
+        }
+        size_t out_size = ckpt_dtype_bits(dtype) / 8;
         memcpy((uint8_t *)out + done * out_size, &edge, now * out_size);
     }
     fesetenv(&host);
+}
+
+void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count)
+{
+    cast_through(out, in, (const ckpt_dtype[]){from, to}, 2, count);
 }
 
 int ckpt_cast(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count)

@@ -19,4 +19,8 @@ const char *cast_torch_name(ckpt_dtype dtype);
 /* The dtypes differ. The buffers need no alignment, and do not overlap. */
 void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count);
 
+/* Converts from the route's first dtype to each of the others in turn, of which any may be 0 or a
+ * repeat. */
+void cast_through(void *out, const void *in, const ckpt_dtype *route, size_t length, size_t count);
+
 #endif

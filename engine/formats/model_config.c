@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define SPACE " \t\r\n"
+#define TIE_KEY "tie_word_embeddings"
 
 enum {
     DEEPEST_PART = 8
@@ -79,12 +80,31 @@ static const char *find_root(const char *text)
     return text + strspn(text, SPACE);
 }
 
+static bool mentions(const struct member *member, const char *word)
+{
+    return memmem(member->value, (size_t)(member->end - member->value), word, strlen(word));
+}
+
+static void read_ties(struct model_config *config, const struct member *member)
+{
+    if (is_string(member->key, TIE_KEY)) {
+        config->is_tied = mentions(member, "true");
+        config->is_untied = mentions(member, "false");
+    }
+    if (is_string(member->key, "is_encoder_decoder"))
+        config->is_encoder_decoder = mentions(member, "true");
+    if (is_string(member->key, "architectures"))
+        config->has_lm_head = mentions(member, "ForCausalLM") || mentions(member, "LMHeadModel");
+}
+
 static int read_object(struct model_config *config, struct arena *arena, const char *object,
                        unsigned depth)
 {
     for (struct member member = {0}; depth <= DEEPEST_PART && next_member(&member, object);) {
         if (depth == 0 && names_dtype(&member))
             config->dtype = float_named(&member);
+        if (depth == 0)
+            read_ties(config, &member);
         if (is_string(member.key, "quantization_config"))
             config->is_quantized |= next_member(&(struct member){0}, member.value);
         bool is_type = is_string(member.key, "model_type");
@@ -170,5 +190,33 @@ int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ck
     struct editor editor = {out, text, cast_torch_name(dtype), has_key(root, "model_type")};
     edit_object(&editor, root, 0);
     copy_until(&editor, text + size);
+    return buffer_status(out);
+}
+
+static void untie_object(struct editor *editor, const char *object, unsigned depth)
+{
+    bool lacks_it = depth == 0 && !has_key(object, TIE_KEY);
+    for (struct member member = {0}; depth <= DEEPEST_PART && next_member(&member, object);) {
+        if (lacks_it) {
+            copy_until(editor, member.key);
+            buffer_printf(editor->out, "\"" TIE_KEY "\": false,");
+            editor->copied = member.start;
+            lacks_it = false;
+        }
+        if (is_string(member.key, TIE_KEY)) {
+            copy_until(editor, member.value);
+            buffer_printf(editor->out, "false");
+            editor->copied = member.end;
+        } else {
+            untie_object(editor, member.value, depth + 1);
+        }
+    }
+}
+
+int model_config_untie(struct buffer *out, const char *text)
+{
+    struct editor editor = {.out = out, .copied = text};
+    untie_object(&editor, find_root(text), 0);
+    copy_until(&editor, text + strlen(text));
     return buffer_status(out);
 }

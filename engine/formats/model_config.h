@@ -19,6 +19,8 @@ enum {
 struct model_config {
     ckpt_dtype dtype;
     bool is_quantized;
+    bool is_tied, is_untied; /* as tie_word_embeddings says, if it is there */
+    bool has_lm_head, is_encoder_decoder;
     const char *weights;           /* the file that from_pretrained is to open, or NULL */
     VEC(const char *) model_types; /* its own, and those of its parts */
 };
@@ -28,5 +30,8 @@ int model_config_read(struct model_config *config, struct arena *arena, const ch
 
 /* Appends the text with the dtype that transformers would give the model and its parts. */
 int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ckpt_dtype dtype);
+
+/* Appends the text with tie_word_embeddings false. */
+int model_config_untie(struct buffer *out, const char *text);
 
 #endif

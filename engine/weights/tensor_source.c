@@ -4,6 +4,7 @@
 #include "engine/load/load.h"
 #include "engine/store/op.h"
 #include "engine/tensor/entry.h"
+#include "engine/weights/weights.h"
 
 #include <inttypes.h>
 
@@ -35,6 +36,8 @@ ckpt_piece tensor_source_piece(const ckpt_entry *entry)
     ckpt_piece piece = CKPT_PIECE_INIT;
     piece.name = entry->name;
     piece.kind = entry->kind;
+    piece.flags = entry->rank == CKPT_SHARED ? 0 : CKPT_PIECE_PER_RANK;
+    piece.rank = entry->rank == CKPT_SHARED ? 0 : (uint32_t)entry->rank;
     piece.ndim = entry->ndim;
     piece.shape = entry->shape;
     return piece;
@@ -66,6 +69,14 @@ int tensor_source_load(const struct tensor_source *source, const ckpt_piece *pie
         return load_run_inline(load, op);
     ckpt_load_discard(load);
     return rc;
+}
+
+int tensor_source_download(const struct tensor_source *source, ckpt_op *op)
+{
+    struct meter *meter = op_meter(op);
+    return source_download(
+        source->weights->shards.items, source->weights->shards.count,
+        &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel});
 }
 
 int tensor_source_read(char **text, struct arena *arena, ckpt_checkpoint *checkpoint,

@@ -25,6 +25,9 @@ ckpt_piece tensor_source_piece(const ckpt_entry *entry);
 int tensor_source_load(const struct tensor_source *source, const ckpt_piece *pieces, size_t count,
                        ckpt_op *op);
 
+/* Brings a Hub model's files into the cache, where they are checked, for loads of parts of them. */
+int tensor_source_download(const struct tensor_source *source, ckpt_op *op);
+
 /* Reads a blob or file into `arena`, with a terminator after it. */
 int tensor_source_read(char **text, struct arena *arena, ckpt_checkpoint *checkpoint,
                        const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op);

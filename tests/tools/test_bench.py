@@ -62,6 +62,7 @@ def test_every_target_is_reported(outcome):
         ("frameworks", None, 1): 2,
         ("frameworks", None, 256): 2,
         ("scale", None, 10): 12,
+        ("shipping", None, 512): 2,
     }
 
 
@@ -145,4 +146,4 @@ def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
     known = "catalog, cluster, deltas, frameworks, gpu, load, lora, memory, python, ranks, s3, save"
-    assert f"no section speed; there are {known}, scale, size" in done.stderr
+    assert f"no section speed; there are {known}, scale, shipping, size" in done.stderr

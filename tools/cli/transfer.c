@@ -80,6 +80,12 @@ static int export_by_python(struct invocation *invocation, const ckpt_export_opt
     python_text(&job, "destination", invocation->operands[2]);
     python_text(&job, "format", format);
     python_flag_values(&job, "only", invocation, OPT_ONLY);
+    for (size_t i = 0; i < options->average_count; i++) {
+        const ckpt_info *info = ckpt_checkpoint_info(options->average[i]);
+        char address[sizeof invocation->address];
+        snprintf(address, sizeof address, "%s@%s", info->run, info->id);
+        python_text(&job, "average", address);
+    }
     python_text(&job, "strip", options->strip);
     python_number(&job, "dtype", options->dtype);
     python_number(&job, "with_base", flag_given(invocation->line, OPT_WITH_BASE));
@@ -109,12 +115,8 @@ static int parse_format(ckpt_export_format *format, const char *name)
     return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
 }
 
-static int export_with(struct invocation *invocation, const ckpt_export_options *options)
+static int export_opened(struct invocation *invocation, const ckpt_export_options *options)
 {
-    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
-    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
-    NEED(pin_checkpoint(invocation, invocation->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
-    NEED(open_pinned(invocation, attachment));
     const char *destination = invocation->operands[2];
     ckpt_export_format format;
     NEED(check(ckpt_export_choose(&format, invocation->checkpoint, destination, options)));
@@ -124,6 +126,29 @@ static int export_with(struct invocation *invocation, const ckpt_export_options 
     NEED(check(
         ckpt_checkpoint_export(&invocation->op, invocation->checkpoint, destination, options)));
     return follow_export(invocation);
+}
+
+static int export_with(struct invocation *invocation, ckpt_export_options *options)
+{
+    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
+    if (attachment && flag_given(invocation->line, OPT_AVERAGE))
+        return misused("--attachment takes no --average");
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
+    NEED(open_pinned(invocation, attachment));
+    char **addresses = flag_values(invocation->line, OPT_AVERAGE, &options->average_count);
+    ckpt_checkpoint **others = allocate(options->average_count, sizeof(void *));
+    int status = DONE;
+    for (size_t i = 0; i < options->average_count && status == DONE; i++)
+        status = check(ckpt_checkpoint_open(&others[i], invocation->store, addresses[i]));
+    options->average = others;
+    if (status == DONE)
+        status = export_opened(invocation, options);
+    for (size_t i = 0; i < options->average_count; i++)
+        ckpt_checkpoint_close(others[i]);
+    free(others);
+    free(addresses);
+    return status;
 }
 
 static int run_export(struct invocation *invocation)
@@ -136,8 +161,10 @@ static int run_export(struct invocation *invocation)
     if (format)
         NEED(parse_format(&options.format, format));
     char **only = flag_values(invocation->line, OPT_ONLY, &options.only_count);
-    options.flags = (flag_given(invocation->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0) |
-                    (flag_given(invocation->line, OPT_WITH_BASE) ? CKPT_EXPORT_WITH_BASE : 0);
+    options.flags =
+        (flag_given(invocation->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0) |
+        (flag_given(invocation->line, OPT_WITH_BASE) ? CKPT_EXPORT_WITH_BASE : 0) |
+        (flag_given(invocation->line, OPT_MERGE_ADAPTER) ? CKPT_EXPORT_MERGE_ADAPTER : 0);
     options.only = (const char *const *)only;
     options.strip = flag_text(invocation->line, OPT_STRIP);
     options.max_shard_bytes = (uint64_t)flag_number(invocation->line, OPT_MAX_SHARD_SIZE);
@@ -152,13 +179,15 @@ const struct command export_command = {
     .fewest = 3,
     .most = 3,
     .options = TAKES(FORMAT) | TAKES(ONLY) | TAKES(STRIP) | TAKES(DTYPE) | TAKES(MAX_SHARD_SIZE) |
-               TAKES(WITH_BASE) | TAKES(OVERWRITE) | TAKES(ATTACHMENT) | TAKES(FORCE),
+               TAKES(WITH_BASE) | TAKES(AVERAGE) | TAKES(MERGE_ADAPTER) | TAKES(OVERWRITE) |
+               TAKES(ATTACHMENT) | TAKES(FORCE),
     .summary = "Write a checkpoint out as a model, safetensors, .pt or DCP",
     .details = "A DEST that ends in .safetensors, .pt, .pth, .bin, .ckpt or .pt[h].tar is one\n"
                "file, and other formats' endings, such as .gguf, are refused. Any other DEST is\n"
                "a folder, with the checkpoint's files too. If --only names a transformers or\n"
                "PEFT model, or the state had no other module, from_pretrained opens that folder.\n"
-               "Safetensors may go to s3://...; pt and dcp need the Python package and PyTorch.",
+               "Safetensors may go to s3://...; pt and dcp need the Python package and PyTorch.\n"
+               "Each --average names a further checkpoint, and the export is the mean of all.",
     .example = "ckpts sft@best model/ --only model. --dtype bf16",
     .run = run_export,
 };

@@ -148,6 +148,24 @@ CKPT_API void ckpt_casts_close(ckpt_casts *casts);
  * buffers must not overlap. */
 CKPT_API int ckpt_cast(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count);
 
+/* ---- An export's `average` ---- */
+
+typedef struct ckpt_average ckpt_average;
+
+/* Starts to check that the checkpoints fit together, by `only`, `average` and the flag for the
+ * base. The handle can be read once the operation has succeeded, and closed once that is closed. */
+CKPT_API int ckpt_average_open(ckpt_op **op, ckpt_average **average, ckpt_checkpoint *checkpoint,
+                               const ckpt_export_options *options);
+
+/* 1 if the tensor of this stored name has a mean to read, and 0 if the first checkpoint's counts.
+ */
+CKPT_API unsigned ckpt_average_has(const ckpt_average *average, const char *name, int32_t rank);
+
+/* Fills `out` with all of that mean, rounded once to `dtype`. */
+CKPT_API int ckpt_average_read(ckpt_op **op, void *out, ckpt_dtype dtype,
+                               const ckpt_average *average, const char *name, int32_t rank);
+CKPT_API void ckpt_average_close(ckpt_average *average);
+
 /* ---- Frozen tensors ---- */
 
 /* The share of these pieces, all of one tensor, in its checksum. The shares of pieces that tile the

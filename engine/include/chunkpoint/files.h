@@ -58,6 +58,8 @@ enum {
     CKPT_EXPORT_OVERWRITE = 1 << 0, /* replace files that are in the way */
     /* Add the frozen tensors that a save left to its base. A model's folder always has them. */
     CKPT_EXPORT_WITH_BASE = 1 << 1,
+    /* Add a LoRA adapter into its base's weights, and write those as a transformers folder. Any
+     * other adapter, and a quantized base, give CKPT_EUNSUPPORTED. */
     CKPT_EXPORT_MERGE_ADAPTER = 1 << 2
 };
 
@@ -85,6 +87,9 @@ typedef struct ckpt_export_options {
     ckpt_dtype dtype;
     uint64_t max_shard_bytes; /* default: the files that were imported, or shards of 5 GB */
     ckpt_export_format format;
+    /* Further checkpoints, of any store, which the operation keeps open. Each floating-point tensor
+     * is then the mean of what they and the first would export, and the rest is the first's. Other
+     * names, shapes or dtypes, and quantized weights that differ, give CKPT_EINVAL. */
     ckpt_checkpoint *const *average;
     size_t average_count;
 } ckpt_export_options;

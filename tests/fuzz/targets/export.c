@@ -9,7 +9,9 @@ enum {
     SHARD = 1 << 1,
     STRIP = 1 << 2,
     ONE_FILE = 1 << 3,
-    WITH_BASE = 1 << 4
+    WITH_BASE = 1 << 4,
+    AVERAGE = 1 << 5,
+    MERGE = 1 << 6
 };
 
 static const int64_t shape[] = {2, 4};
@@ -34,10 +36,26 @@ static void seed_layout(struct buffer *seed)
     buffer_free(&json[1]);
 }
 
+static void seed_adapter(struct buffer *seed)
+{
+    buffer_printf(
+        seed,
+        "%c" FIELD_BREAK
+        "{\"version\":1,\"models\":{\"m.\":{\"format\":\"peft\",\"files\":{\"adapter_config.json\":"
+        "\"{\\\"peft_type\\\":\\\"LORA\\\",\\\"lora_alpha\\\":1,\\\"alpha_pattern\\\":{\\\"[kl]"
+        "\\\":2}}\"},"
+        "\"weights\":{\"adapter_model\":{\"A\":\"l.lora_A.d.weight\",\"B\":\"l.lora_B.d.weight\"}},"
+        "\"base\":{\"files\":{\"config.json\":\"{}\"},\"weights\":{\"model\":{\"w\":\"l.base_layer."
+        "weight\","
+        "\"y\":[\"l.base_layer.weight\",2,[2,2]]}}}}}}" FIELD_BREAK,
+        MERGE | AVERAGE);
+}
+
 static void seed(struct buffer_list *seeds)
 {
-    static const uint8_t choices[] = {0, CAST | SHARD, STRIP, ONE_FILE,
-                                      ONE_FILE | WITH_BASE | CAST};
+    seed_adapter(seeds_add(seeds));
+    static const uint8_t choices[] = {
+        0, CAST | SHARD, STRIP, ONE_FILE, ONE_FILE | WITH_BASE | CAST, WITH_BASE | AVERAGE};
     for (size_t i = 0; i < 2 * COUNT_OF(choices); i++) {
         struct buffer *added = seeds_add(seeds);
         uint8_t chosen = i % 2 ? choices[i / 2] & ~WITH_BASE : choices[i / 2];
@@ -73,11 +91,18 @@ static void save_base(ckpt_store *store)
 
 static void save(ckpt_store *store, ckpt_bytes rest, bool has_base)
 {
-    ckpt_piece pieces[5] = {{.name = "m.a", .dtype = CKPT_F32, .ndim = 2, .shape = shape},
-                            {.name = "m.b", .dtype = CKPT_F32, .ndim = 2, .shape = shape}};
-    pieces[0].data = pieces[1].data = values;
+    static const char *const tensors[] = {"m.a", "m.b", "m.l.base_layer.weight",
+                                          "m.l.lora_A.d.weight", "m.l.lora_B.d.weight"};
+    static const int64_t square[] = {2, 2};
+    ckpt_piece pieces[COUNT_OF(tensors) + 3];
+    size_t count = 0;
+    for (; count < COUNT_OF(tensors); count++)
+        pieces[count] = (ckpt_piece){.name = tensors[count],
+                                     .dtype = CKPT_F32,
+                                     .ndim = 2,
+                                     .shape = count + 1 < COUNT_OF(tensors) ? shape : square,
+                                     .data = values};
     static const char *const names[] = {LAYOUT_BLOB, NOTES_PREFIX "0", "t/config.json"};
-    size_t count = 2;
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         ckpt_bytes field = fuzz_field(&rest);
         if (field.size > 0)
@@ -131,10 +156,15 @@ static bool run(ckpt_bytes input)
     if (chosen & WITH_BASE)
         save_base(store);
     save(store, input, chosen & WITH_BASE);
-    ckpt_checkpoint *checkpoint;
+    ckpt_checkpoint *checkpoint, *other;
     ckpt_op *op;
     require_ok(ckpt_checkpoint_open(&checkpoint, store, "run"));
+    require_ok(ckpt_checkpoint_open(&other, store, "run"));
+    options.flags |= chosen & MERGE ? CKPT_EXPORT_MERGE_ADAPTER : 0;
+    options.average = &other;
+    options.average_count = chosen & AVERAGE ? 1 : 0;
     int rc = fuzz_finish(ckpt_checkpoint_export(&op, checkpoint, to, &options), &op);
+    ckpt_checkpoint_close(other);
     ckpt_checkpoint_close(checkpoint);
     ckpt_store_close(store);
     require_ok(storage_list(objects_storage(), "out", "", check_file, NULL, NULL));

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._engine import _geometry, _tensors
 from .._engine import _library as c
 from .._engine._handles import Entry, Stored
@@ -22,6 +24,7 @@ from .._state import _classes, _containers, _values, _versions
 from .._state._classes import Call
 from .._state._selection import Selection, stripped
 from .._state._tree import Node, join
+from . import _average
 from ._torch_values import Exact, plain
 
 WAVE_BYTES = 64 << 20  # small tensors are read together, up to this much
@@ -29,11 +32,13 @@ _CONTAINERS = (dict, list, tuple)
 
 
 class Origin(NamedTuple):
-    """A tensor is its entries laid end to end, rounded to each of `dtypes` in turn."""
+    """A tensor is its entries laid end to end, rounded to each of `dtypes` in turn. One with a
+    `mean` is that instead, in the last of them."""
 
     stored: Stored
     entries: Sequence[Entry]
     dtypes: Sequence[int]
+    mean: _average.Mean | None = None
 
     @property
     def size(self) -> int:
@@ -42,18 +47,25 @@ class Origin(NamedTuple):
 
 class State(Build):
     """Its tensors are address space that is never touched, and so take no memory. `read` gives
-    their values. `casts` is a ckpt_casts, or None. With `bases`, partial modules are made whole.
+    their values. `casts` is a ckpt_casts and `average` a ckpt_average, or None. With `bases`,
+    partial modules are made whole.
 
     `for_dcp` keys optimizers as torch.distributed.checkpoint's get_state_dict does, and not by
     position."""
 
     def __init__(
-        self, selection: Selection, casts: Any, for_dcp: bool, bases: Iterable[Stored] | None
+        self,
+        selection: Selection,
+        casts: Any,
+        average: Any,
+        for_dcp: bool,
+        bases: Iterable[Stored] | None,
     ) -> None:
         super().__init__(selection, allow_pickle=False)
         self.origins: dict[int, tuple[Any, Origin]] = {}
         self.was_stripped = False
         self._casts, self._for_dcp, self._bases = casts, for_dcp, bases
+        self._average = average
         self._modules: list[str] = []
         self._ties: dict[str, str] = {}
         self._made: dict[Any, Pending] = {}
@@ -156,16 +168,22 @@ class State(Build):
         dtypes = [lib.ckpt_dtype_parse(each.encode()) for each in steps if each]
         shape = found.entries[0].shape if len(found.entries) == 1 else note["shape"]
         key = (found.stored, found.entries[0].name, *dtypes) if note.get("tied") else name
-        return self._stand_in(key, name, Origin(found.stored, found.entries, dtypes), shape)
+        mean = _average.find(self._average, name, c.SHARED)
+        return self._stand_in(key, name, Origin(found.stored, found.entries, dtypes, mean), shape)
 
     def _tensor(self, path: str, node: Node, device: Any) -> Pending:
+        entry = node.stored.entry(c.TENSOR, node.name, node.rank)
+        mean = _average.find(self._average, entry.name, entry.rank)
         if node.type == "array" and self._is_exact:  # no stand-in can pass for an array
+            if mean:
+                array = np.empty(entry.shape, _tensors.numpy_dtype(entry.dtype))
+                mean.read(array.ctypes.data, entry.dtype)
+                return lambda: array
             with self.transfer.early():
                 return super()._tensor(path, node, None)
-        entry = node.stored.entry(c.TENSOR, node.name, node.rank)
         key = (self._ties.get(node.name, node.name), node.rank)
         return self._stand_in(
-            key, node.name, Origin(node.stored, [entry], [entry.dtype]), entry.shape
+            key, node.name, Origin(node.stored, [entry], [entry.dtype], mean), entry.shape
         )
 
     def composite(self, path: str, node: Node, device: Any, box: Any = None) -> Pending:
@@ -238,6 +256,14 @@ def _is_traversed(node: Node) -> bool:
 
 
 def _planned(transfer: Transfer, origin: Origin, shape: Sequence[int]) -> Pending:
+    if mean := origin.mean:
+
+        def averaged() -> Any:
+            tensor = _empty(shape, origin.dtypes[-1])
+            mean.read(tensor.data_ptr(), origin.dtypes[-1])
+            return tensor
+
+        return averaged
     parts = [_empty(entry.shape, entry.dtype) for entry in origin.entries]
     for entry, part in zip(origin.entries, parts):
         transfer.tensor(origin.stored, entry, part, _geometry.whole(entry.shape))

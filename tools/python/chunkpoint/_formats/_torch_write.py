@@ -20,6 +20,7 @@ from .._errors import ExistsError, InvalidError, MismatchError, as_error, some
 from .._state import _checks, _tree
 from .._state._selection import Selection
 from . import _dcp_write, _lightning_ckpt, _megatron_folder, _torch_values
+from ._average import opened_average
 from ._dcp_write import Read
 from ._request import Request
 from ._torch_state import State
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     dtype: int
     with_base: bool
     overwrite: bool
+    average: Sequence[Stored] = ()
 
 
 class _Records(list[tuple[str, Any, int]]):
@@ -153,11 +155,12 @@ def write(
         is_megatron = job.format == "dcp" and not job.strip and _megatron_folder.is_one(root)
         own = saved.names if saved else set(_megatron_folder.FILES if is_megatron else ())
         writer = _megatron_folder.write if is_megatron else WRITERS[job.format]
-        with ExitStack() as stack, _drafting(job, own) as draft:
+        averaging = opened_average(stored, job.average, job.only, bool(job.with_base))
+        with averaging as average, ExitStack() as stack, _drafting(job, own) as draft:
             casts = create(lib.ckpt_casts_open, stored.handle, job.dtype) if job.dtype else None
             stack.callback(lib.ckpt_casts_close, casts)
             bases = _Bases(_bases(stack, stored, store)) if job.with_base else None
-            state = State(Selection(job.only or None), casts, job.format == "dcp", bases)
+            state = State(Selection(job.only or None), casts, average, job.format == "dcp", bases)
             is_exact = saved is not None or is_megatron or _is_for_lightning(stored, job)
             tree = state.make(saved.root if saved else root, job.strip, is_exact)
             if _is_for_lightning(stored, job):
@@ -187,10 +190,13 @@ def run_for_command(request: Request) -> dict[str, Any]:
         bool(request.number("with_base")),
         bool(request.number("overwrite")),
     )
-    with request.store(request.text("store")) as store:
-        handle = create(lib.ckpt_checkpoint_open, store, os.fsencode(request.text("address")))
-        with opened(handle) as stored:
-            write(stored, store, job, lambda text: request.reply(warning=text), request.progress)
+    with request.store(request.text("store")) as store, ExitStack() as stack:
+        stored, *others = (
+            stack.enter_context(opened(create(lib.ckpt_checkpoint_open, store, os.fsencode(each))))
+            for each in (request.text("address"), *request.texts("average"))
+        )
+        job = job._replace(average=others)
+        write(stored, store, job, lambda text: request.reply(warning=text), request.progress)
     root = Path(job.destination)
     paths = sorted(filter(Path.is_file, root.rglob("*"))) if root.is_dir() else [root]
     files = [{"path": str(path), "bytes": path.stat().st_size} for path in paths]

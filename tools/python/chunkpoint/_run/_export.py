@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, get_args
 
 from .._engine import _library as c
 from .._engine._handles import Stored, finish, opened, take_list
 from .._engine._library import check, create, lib, text
 from .._errors import InvalidError, NotFoundError
-from .._formats import _torch_write
+from .._formats import _average, _torch_write
 from .._state import _options
 from .._state._selection import Only, Selection
 from ._session import Session
@@ -55,6 +55,8 @@ def export(
     dtype: Any,
     max_shard_size: _options.Size | None,
     with_base: bool,
+    average: Sequence[bytes],
+    merge_adapter: bool,
     overwrite: bool,
 ) -> None:
     if format not in _FORMATS:
@@ -65,7 +67,9 @@ def export(
     prefixes = Selection(only).only or ()
     names = [text(prefix, "a prefix") for prefix in prefixes]
     options = c.ExportOptions(
-        flags=c.EXPORT_OVERWRITE * bool(overwrite) | c.EXPORT_WITH_BASE * bool(with_base),
+        flags=c.EXPORT_OVERWRITE * bool(overwrite)
+        | c.EXPORT_WITH_BASE * bool(with_base)
+        | c.EXPORT_MERGE_ADAPTER * bool(merge_adapter),
         only=_options.array(ctypes.c_char_p, names),
         only_count=len(names),
         strip=None if strip is None else text(strip, "strip"),
@@ -73,7 +77,9 @@ def export(
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
         format=_FORMATS.index(format),
     )
-    with opened_alone(session, ref) as (stored, store):
+    with opened_alone(session, ref) as (stored, store), ExitStack() as stack:
+        others = [stack.enter_context(opened_alone(session, each))[0] for each in average]
+        options.average, options.average_count = _average.handles(others), len(others)
         request = stored.handle, text(destination, "the destination"), ctypes.byref(options)
         chosen = ctypes.c_uint()
         check(lib.ckpt_export_choose(ctypes.byref(chosen), *request))
@@ -84,6 +90,6 @@ def export(
         if options.max_shard_bytes:
             raise InvalidError(f"the format {format} has no shards: leave out the shard size")
         job = _torch_write.Job(
-            format, destination, prefixes, strip or "", options.dtype, with_base, overwrite
+            format, destination, prefixes, strip or "", options.dtype, with_base, overwrite, others
         )
         _torch_write.write(stored, store, job, session.notes.append)

@@ -450,10 +450,14 @@ class Run:
         dtype: Any = None,
         max_shard_size: _options.Size | None = None,
         with_base: bool = False,
+        average: Reference | Iterable[Reference] = (),
+        merge_adapter: bool = False,
         overwrite: bool = False,
     ) -> None:
         """Writes a checkpoint as a model's folder, safetensors, a .pt file or a DCP folder; see
-        docs/exporting.md. Rank 0 does it alone, and on the others the call does nothing."""
+        docs/exporting.md. `average` names further checkpoints to take the mean with, and
+        `merge_adapter` adds a LoRA adapter into its base. Rank 0 does it alone, and on the others
+        the call does nothing."""
         with self._session.calling("export", collective=False):
             if self.rank == 0:
                 self._session.settle()
@@ -467,6 +471,8 @@ class Run:
                     dtype=dtype,
                     max_shard_size=max_shard_size,
                     with_base=with_base,
+                    average=[self._sources.find(each) for each in _listed(average)],
+                    merge_adapter=merge_adapter,
                     overwrite=overwrite,
                 )
 
@@ -480,6 +486,12 @@ class Run:
             source = text(_options.path(path, "the attachment"), "the path")
             title = None if name is None else text(name, "the attachment's name")
             finish(create(lib.ckpt_run_attach, session.run, ref_text(step), source, title))
+
+
+def _listed(refs: Any) -> list[Reference]:
+    if isinstance(refs, Iterable) and not isinstance(refs, (str, bytes, Checkpoint)):
+        return list(refs)
+    return [] if refs is None else [refs]
 
 
 def _see_optimizers(state: Any) -> None:

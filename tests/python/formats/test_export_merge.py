@@ -1,0 +1,282 @@
+"""Merged adapters, compared with PEFT's merge_and_unload and with what the adapted model computes."""
+
+import copy
+import json
+
+import chunkpoint
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+from tiny_models import SMALL, bert, gpt2, llama, llava, output, t5, vit
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.filterwarnings("error::chunkpoint.CheckpointWarning"),
+]
+
+
+def tied_llama():
+    return llama(tie_word_embeddings=True)
+
+
+def train(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter) / 10)
+    return model
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def adapt(tmp_path):
+    """Gives a trained adapter on a model whose files are in `base`."""
+
+    def adapted(make, config=None, **settings):
+        if not (tmp_path / "base").exists():
+            make().save_pretrained(tmp_path / "base")
+        base = type(make()).from_pretrained(tmp_path / "base")
+        return train(peft.get_peft_model(base, config or peft.LoraConfig(**{"r": 3, **settings})))
+
+    return adapted
+
+
+@pytest.fixture(params=["whole", "trainable", "imported"])
+def keep(request, run, store, command, tmp_path):
+    """Puts a model in the store as run@1, in each of the ways in which an adapter gets there."""
+
+    def kept(model):
+        if request.param == "imported":
+            model.save_pretrained(tmp_path / "adapter")
+            command("import", tmp_path / "adapter", store, "run@1")
+        elif request.param == "whole":
+            run.save(1, {"model": model}).wait()
+        else:
+            run.save(1, {"model": chunkpoint.Trainable(model)}, base=tmp_path / "base").wait()
+
+    return kept
+
+
+def opened(model, folder):
+    loaded, report = type(model.get_base_model()).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert not list(folder.rglob("adapter*"))
+    return loaded
+
+
+def is_merged(model, folder):
+    loaded = opened(model, folder)
+    torch.testing.assert_close(output(loaded), output(model), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(loaded.state_dict(), model.merge_and_unload().state_dict())
+
+
+PATTERNS = {
+    "rank_pattern": {"q_proj": 5},
+    "alpha_pattern": {r"layers\.\d+\.mlp.up_proj": 20, r"^model.layers.1.self_attn.[kv]_proj": 1.5},
+}
+CASES = {
+    "linear": (llama, {"target_modules": "all-linear"}),
+    "rslora and patterns": (
+        llama,
+        {"target_modules": "all-linear", "use_rslora": True, **PATTERNS},
+    ),
+    "conv1d": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "embeddings": (llama, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+    "modules to save": (llama, {"modules_to_save": ["lm_head", "norm"]}),
+    "biases": (gpt2, {"target_modules": ["c_fc"], "bias": "all"}),
+    "lora bias": (gpt2, {"target_modules": ["c_fc"], "bias": "lora_only", "lora_bias": True}),
+    "tied": (tied_llama, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_merge_gives_what_peft_does(case, adapt, keep, store, command, out):
+    model = adapt(CASES[case][0], **CASES[case][1])
+    keep(model)
+    command("export", store, "run@1", out, "--merge-adapter")
+    is_merged(model, out)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (vit, {"target_modules": ["projection"], "modules_to_save": ["classifier"]}),
+        (llava, {"target_modules": ["q_proj"]}),
+        (t5, {}),
+        (llama, {"init_lora_weights": "pissa"}),
+    ],
+)
+def test_a_saved_adapter_is_merged_into_convolutions_and_renamed_or_changed_weights(
+    make, settings, adapt, run, out, tmp_path
+):
+    model = adapt(make, **settings)
+    run.save(1, chunkpoint.Trainable(model), base=tmp_path / "base")
+    run.export(1, out, merge_adapter=True, max_shard_size="5KB")
+    assert (out / "model.safetensors.index.json").exists()
+    is_merged(model, out)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (tied_llama, {"target_modules": ["embed_tokens"]}),
+        (tied_llama, {"target_modules": ["lm_head"]}),
+        (tied_llama, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (tied_llama, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (tied_llama, {"modules_to_save": ["lm_head"]}),
+        (gpt2, {"target_modules": ["attn.c_proj", "lm_head"]}),
+    ],
+)
+def test_tied_embeddings_that_the_adapter_changes_are_untied(make, settings, adapt, keep, run, out):
+    model = adapt(make, **settings)
+    keep(model)
+    run.export(1, out, merge_adapter=True)
+    loaded = opened(model, out)
+    assert not loaded.config.tie_word_embeddings
+    torch.testing.assert_close(output(loaded), output(model), rtol=1e-4, atol=1e-4)
+
+
+def test_untying_keeps_the_other_tied_weights(adapt, run, out):
+    model = adapt(lambda: train(bert()), target_modules=["word_embeddings"])
+    run.save(1, model)
+    run.export(1, out, merge_adapter=True)
+    torch.testing.assert_close(output(opened(model, out)), output(model), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("base", "dtype"), [(torch.bfloat16, None), (torch.float32, torch.bfloat16)]
+)
+def test_a_merge_in_bfloat16_is_within_one_rounding_of_pefts_in_float32(
+    base, dtype, adapt, keep, run, out
+):
+    model = adapt(lambda: llama().to(base), modules_to_save=["lm_head"])
+    keep(model)
+    run.export(1, out, merge_adapter=True, dtype=dtype)
+    ours = load_file(out / "model.safetensors")
+    assert {tensor.dtype for tensor in ours.values()} == {torch.bfloat16}
+    assert opened(model, out).dtype == torch.bfloat16
+    theirs = model.float().merge_and_unload().state_dict()
+    torch.testing.assert_close(ours, theirs, rtol=2**-8, atol=1e-7, check_dtype=False)
+
+
+def test_an_average_of_merges_is_the_mean_of_the_merged_models(adapt, run, out, tmp_path):
+    states = []
+    for step, rank in enumerate([2, 3, 5], 1):
+        model = adapt(llama, r=rank, lora_alpha=step, modules_to_save=["norm"])
+        run.save(step, chunkpoint.Trainable(model), base=tmp_path / "base")
+        states.append(copy.deepcopy(model).merge_and_unload().state_dict())
+    run.export(1, out, merge_adapter=True, average=[2, 3])
+    mean = {name: sum(state[name] for state in states) / 3 for name in states[0]}
+    torch.testing.assert_close(opened(model, out).state_dict(), mean)
+
+
+def test_layers_larger_than_the_window_are_merged_in_either_layout(run, out):
+    layers = {"table": torch.nn.Embedding(700_001, 13), "fc": torch.nn.Linear(4099, 2101)}
+    config = peft.LoraConfig(r=5, target_modules=list(layers), init_lora_weights=False)
+    model = peft.get_peft_model(torch.nn.ModuleDict(layers), config)
+    run.save(1, model)
+    run.export(1, out, merge_adapter=True)
+    torch.testing.assert_close(
+        load_file(out / "model.safetensors"), model.merge_and_unload().state_dict()
+    )
+
+
+def test_an_imported_adapter_finds_a_base_beside_it_that_has_no_head(store, command, out, tmp_path):
+    folder = tmp_path / "both"
+    base = gpt2()
+    base.transformer.save_pretrained(folder)
+    base.config.architectures = ["GPT2LMHeadModel"]
+    base.config.save_pretrained(folder)
+    model = train(peft.get_peft_model(base, peft.LoraConfig(target_modules=["c_proj", "wte"])))
+    model.save_pretrained(folder)
+    command("import", folder, store, "run@1")
+    command("export", store, "run@1", out, "--merge-adapter")
+    torch.testing.assert_close(output(opened(model, out)), output(model), rtol=1e-4, atol=1e-4)
+
+
+def test_an_imported_adapter_finds_its_base_on_the_hub(store, command, out, tmp_path):
+    base = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model = train(peft.get_peft_model(base, peft.LoraConfig()))
+    model.save_pretrained(tmp_path / "adapter")
+    command("import", tmp_path / "adapter", store, "run@1")
+    command("export", store, "run@1", out, "--merge-adapter")
+    is_merged(model, out)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (peft.IA3Config(), "peft_type is IA3"),
+        (peft.LoHaConfig(target_modules=["q_proj"]), "peft_type is LOHA"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
+        (peft.LoraConfig(use_dora=True), "DoRA"),
+        (peft.LoraConfig(trainable_token_indices=[1]), "trainable_token_indices"),
+        (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
+        (peft.LoraConfig(target_parameters=["up_proj.weight"]), "target_parameters"),
+        (peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1]), "alora_invocation"),
+    ],
+)
+def test_other_kinds_of_adapter_are_refused_by_name(config, named, adapt, keep, run, out):
+    keep(adapt(llama, copy.deepcopy(config)))
+    with pytest.raises(chunkpoint.Error, match=f"cannot merge the adapter.*{named}"):
+        run.export(1, out, merge_adapter=True)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "named"),
+    [
+        ("adapter", {"init_lora_weights": "pissa"}, "init_lora_weights, pissa"),
+        ("adapter", {"setting_of_the_future": 1}, "setting_of_the_future"),
+        ("adapter", {"alpha_pattern": {"(?!k)._proj": 2}}, "alpha_pattern"),
+        ("adapter", {"base_model_name_or_path": None}, "base_model_name_or_path"),
+        ("adapter", {"base_model_name_or_path": "/no/such/base"}, "/no/such/base"),
+        ("base", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+    ],
+)
+def test_an_import_that_cannot_be_merged_exactly_is_refused(
+    file, edit, named, adapt, run, store, command, out, tmp_path
+):
+    adapt(llama).save_pretrained(tmp_path / "adapter")
+    [path] = {*(tmp_path / file).glob("*config.json")} - {*tmp_path.glob("*/generation*")}
+    path.write_text(json.dumps({**json.loads(path.read_text()), **edit}))
+    command("import", tmp_path / "adapter", store, "run@1")
+    with pytest.raises(chunkpoint.Error, match=named):
+        run.export(1, out, merge_adapter=True)
+    assert not out.exists()
+
+
+def test_an_imported_adapter_is_refused_on_a_base_of_another_shape(
+    adapt, run, store, command, out, tmp_path
+):
+    adapt(llama).save_pretrained(tmp_path / "adapter")
+    command("import", tmp_path / "adapter", store, "run@1")
+    hf.LlamaForCausalLM(
+        hf.LlamaConfig(**{**SMALL, "hidden_size": 8}, vocab_size=32)
+    ).save_pretrained(tmp_path / "base")
+    with pytest.raises(chunkpoint.Error, match=r"lora_A.*does not fit"):
+        run.export(1, out, merge_adapter=True)
+
+
+def test_tied_embeddings_of_an_encoder_decoder_are_not_merged_into(adapt, keep, run, out):
+    keep(adapt(t5, target_modules=["lm_head"]))
+    with pytest.raises(chunkpoint.Error, match=r"lm_head.*tied"):
+        run.export(1, out, merge_adapter=True)
+
+
+def test_a_merge_needs_an_adapter_and_a_transformers_folder(adapt, run, out):
+    run.save(1, {"w": torch.ones(1)})
+    run.save(2, llama())
+    run.save(3, adapt(llama))
+    for step, message in ((1, "neither saved from a PEFT model"), (2, "peft model")):
+        with pytest.raises(chunkpoint.InvalidError, match=message):
+            run.export(step, out, merge_adapter=True)
+    for ending, format in ((".pt", None), (".safetensors", None), ("", "peft"), ("", "dcp")):
+        with pytest.raises(chunkpoint.InvalidError, match="format transformers"):
+            run.export(3, f"{out}{ending}", merge_adapter=True, format=format)
