@@ -6,7 +6,6 @@
 
 #include <chunkpoint/bindings.h>
 #include <fenv.h>
-#include <math.h>
 #include <string.h>
 #include <strings.h>
 
@@ -18,6 +17,7 @@ union block {
     uint16_t halves[BLOCK];
     uint32_t bits[BLOCK];
     float floats[BLOCK];
+    uint64_t wide_bits[BLOCK];
     double doubles[BLOCK];
 };
 
@@ -111,13 +111,16 @@ static inline uint16_t narrow_to_bf16(uint32_t bits)
     return (uint16_t)choose(nan, bits >> 16 | 0x40, round_off(bits, 16));
 }
 
-/* Rounds towards zero and sets the last bit if anything was lost. A second rounding, to 16 bits,
- * then gives what one rounding from F64 would. */
-static inline uint32_t narrow_to_odd_f32(double value)
+/* Keeps 13 bits, and sets the last if anything was lost. F32 holds that exactly wherever a 16-bit
+ * dtype has more than 0, so a second rounding to one gives what one rounding from F64 would. */
+static inline float narrow_to_odd_f32(uint64_t bits)
 {
-    union word near = {.value = (float)value};
-    double exact = fabs(value), got = fabsf(near.value);
-    return (near.bits - (got > exact)) | (got > exact) | (got < exact);
+    const uint64_t lost = (UINT64_C(1) << 40) - 1;
+    union {
+        uint64_t bits;
+        double value;
+    } odd = {(bits | ((bits & lost) + lost)) & ~lost};
+    return (float)odd.value;
 }
 
 static void to_f32(union block *restrict out, const union block *restrict in, ckpt_dtype from,
@@ -131,7 +134,7 @@ static void to_f32(union block *restrict out, const union block *restrict in, ck
             out->bits[i] = (uint32_t)in->halves[i] << 16;
     else if (from == CKPT_F64 && to != CKPT_F32)
         for (size_t i = 0; i < BLOCK; i++)
-            out->bits[i] = narrow_to_odd_f32(in->doubles[i]);
+            out->floats[i] = narrow_to_odd_f32(in->wide_bits[i]);
     else if (from == CKPT_F64)
         for (size_t i = 0; i < BLOCK; i++)
             out->floats[i] = (float)in->doubles[i];

@@ -106,6 +106,36 @@ Test(export, gives_an_aligned_model_with_its_files_and_names_what_is_left_out)
     expect_warning("'in/c.json': export to a folder");
 }
 
+Test(export, averages_with_a_checkpoint_of_another_store_that_is_closed_meanwhile)
+{
+    ckpt_piece piece = scalar("w", CKPT_F32, &weights[0]);
+    save(&piece, 1);
+    ckpt_store *elsewhere;
+    ckpt_run *run;
+    piece.data = (void *)&weights[3];
+    expect_ok(ckpt_store_open(&elsewhere, scratch_path("elsewhere"), NULL));
+    expect_ok(ckpt_run_open(&run, elsewhere, "run", NULL));
+    expect_ok(ckpt_run_save(run, 1, &piece, 1, NULL));
+    expect_ok(ckpt_run_close(run));
+
+    ckpt_checkpoint *first, *other = NULL;
+    ckpt_op *op;
+    ckpt_export_options options = {sizeof options, .average = &other, .average_count = 1};
+    expect_ok(ckpt_checkpoint_open(&first, store, "run@1"));
+    cr_assert_eq(ckpt_checkpoint_export(&op, first, scratch_path("out"), &options), CKPT_EINVAL);
+    expect_ok(ckpt_checkpoint_open(&other, elsewhere, "run@1"));
+    expect_ok(ckpt_checkpoint_export(&op, first, scratch_path("out"), &options));
+    ckpt_checkpoint_close(first);
+    ckpt_checkpoint_close(other);
+    ckpt_store_close(elsewhere);
+    expect_ok(ckpt_op_wait(op, CKPT_FOREVER));
+    ckpt_op_close(op);
+    expect_file("out/model.safetensors",
+                "{\"__metadata__\":{\"format\":\"pt\"},"
+                "\"w\":{\"dtype\":\"F32\",\"shape\":[],\"data_offsets\":[0,4]}}",
+                &(float){2.5F}, sizeof(float));
+}
+
 Test(export, names_what_is_left_out_of_the_chosen_part_alone)
 {
     ckpt_piece pieces[] = {scalar("a.w", CKPT_U8, "\7"), scalar("a.own", CKPT_U8, "\1"),
