@@ -29,24 +29,28 @@ static int check_digest(const char *path, const char *saved, ckpt_op *op)
                : fail(CKPT_EINVAL, "its weights have changed since the checkpoint was saved");
 }
 
-static int new_base(struct tensor_source **base, struct export_bases *bases, const char *key)
+/* Gives the base of this key. If it is new, `*added` is the same, and has yet to be opened. */
+static int find_or_add(const struct tensor_source **base, struct tensor_source **added,
+                       struct export_bases *bases, const char *key)
 {
-    *base = arena_alloc(&bases->arena, 1, sizeof **base);
-    TRY(*base ? VEC_PUSH(&bases->opened, *base) : CKPT_ENOMEM);
-    return map_put(&bases->by_address, key, strlen(key), *base);
+    *added = NULL;
+    if (!key)
+        return CKPT_ENOMEM;
+    if ((*base = map_get(&bases->by_address, key, strlen(key))))
+        return CKPT_OK;
+    *base = *added = arena_alloc(&bases->arena, 1, sizeof **added);
+    TRY(*added ? VEC_PUSH(&bases->opened, *added) : CKPT_ENOMEM);
+    return map_put(&bases->by_address, key, strlen(key), *added);
 }
 
 int export_bases_open_weights(const struct tensor_source **base, struct export_bases *bases,
                               const char *address, const char *sha256, ckpt_op *op)
 {
-    const char *key = arena_format(&bases->arena, "files %s %s", sha256 ? sha256 : "", address);
-    if (!key)
-        return CKPT_ENOMEM;
-    if ((*base = map_get(&bases->by_address, key, strlen(key))))
-        return CKPT_OK;
     struct tensor_source *added;
-    TRY(new_base(&added, bases, key));
-    *base = added;
+    TRY(find_or_add(base, &added, bases,
+                    arena_format(&bases->arena, "files %s %s", sha256 ? sha256 : "", address)));
+    if (!added)
+        return CKPT_OK;
     int rc = ckpt_weights_open(&added->weights, address, NULL);
     if (rc == CKPT_OK)
         rc = sha256 ? check_digest(address, sha256, op) : tensor_source_download(added, op);
@@ -79,14 +83,11 @@ int export_bases_open(const struct tensor_source **base, struct export_bases *ba
     if (!address)
         return CKPT_OK;
     ckpt_store *store = checkpoint_store(user);
-    const char *key = arena_format(&bases->arena, "%p %s", (void *)store, address);
-    if (!key)
-        return CKPT_ENOMEM;
-    if ((*base = map_get(&bases->by_address, key, strlen(key))))
-        return CKPT_OK;
     struct tensor_source *added;
-    TRY(new_base(&added, bases, key));
-    *base = added;
+    TRY(find_or_add(base, &added, bases,
+                    arena_format(&bases->arena, "%p %s", (void *)store, address)));
+    if (!added)
+        return CKPT_OK;
     int rc = ckpt_checkpoint_open(&added->checkpoint, store, address);
     return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
 }

@@ -5,13 +5,13 @@
 #include "engine/export/casts.h"
 
 #include "base/text.h"
-#include "engine/export/blend.h"
 #include "engine/formats/architectures.h"
 #include "engine/formats/cast.h"
 #include "engine/formats/model_config.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/op.h"
 #include "engine/store/store.h"
+#include "engine/weights/blend.h"
 #include "engine/weights/tensor_source.h"
 
 #include <chunkpoint/bindings.h>

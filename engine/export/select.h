@@ -2,9 +2,9 @@
 #ifndef ENGINE_EXPORT_SELECT_H
 #define ENGINE_EXPORT_SELECT_H
 
-#include "engine/export/blend.h"
 #include "engine/export/casts.h"
 #include "engine/export/request.h"
+#include "engine/weights/blend.h"
 
 /* Of the file for tensors that came from none. */
 #define DEFAULT_STEM "model"

@@ -184,7 +184,7 @@ def test_a_model_is_averaged_with_the_import_that_it_was_tuned_from(
 
 def test_files_that_were_imported_under_different_names_are_averaged(store, command, tmp_path):
     states = [{"w": torch.randn(4)} for _ in range(2)]
-    for name, state in zip("ab", states):
+    for name, state in zip("ab", states, strict=True):
         save_file(state, tmp_path / f"{name}.safetensors")
         command("import", tmp_path / f"{name}.safetensors", store, f"{name}@0")
     command("export", store, "a", tmp_path / "out", "--average", "b")

@@ -1,4 +1,4 @@
-"""Merged adapters, compared with PEFT's merge_and_unload and with what the adapted model computes."""
+"""Merged adapters, compared with PEFT's merge_and_unload and with the adapted model's output."""
 
 import copy
 import json
@@ -261,6 +261,16 @@ def test_an_imported_adapter_is_refused_on_a_base_of_another_shape(
         hf.LlamaConfig(**{**SMALL, "hidden_size": 8}, vocab_size=32)
     ).save_pretrained(tmp_path / "base")
     with pytest.raises(chunkpoint.Error, match=r"lora_A.*does not fit"):
+        run.export(1, out, merge_adapter=True)
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.MultiheadAttention(8, 2), torch.nn.Conv2d(4, 4, 3, groups=2)]
+)
+def test_attention_modules_and_grouped_convolutions_are_refused(layer, run, out):
+    config = peft.LoraConfig(target_modules=["odd"])
+    run.save(1, peft.get_peft_model(torch.nn.ModuleDict({"odd": layer}), config))
+    with pytest.raises(chunkpoint.Error, match=r"cannot merge the adapter.*odd\."):
         run.export(1, out, merge_adapter=True)
 
 

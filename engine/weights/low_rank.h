@@ -1,6 +1,6 @@
 /* Adding the product of two thin matrices to a range of a large one. No I/O. */
-#ifndef ENGINE_EXPORT_LOW_RANK_H
-#define ENGINE_EXPORT_LOW_RANK_H
+#ifndef ENGINE_WEIGHTS_LOW_RANK_H
+#define ENGINE_WEIGHTS_LOW_RANK_H
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,11 +1,11 @@
 /* A load's threads add what they read straight to the sums. The terms of one tensor are read one
  * after another, so no two threads add to one sum, and the order of additions is always the same.
  */
-#include "engine/export/blend.h"
+#include "engine/weights/blend.h"
 
 #include "base/pool.h"
-#include "engine/export/low_rank.h"
 #include "engine/formats/cast.h"
+#include "engine/weights/low_rank.h"
 
 #include <fenv.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Tensors that an export computes: the mean of stored tensors, each with its LoRA updates. They are
  * summed in F64, a window at a time, and rounded once. */
-#ifndef ENGINE_EXPORT_BLEND_H
-#define ENGINE_EXPORT_BLEND_H
+#ifndef ENGINE_WEIGHTS_BLEND_H
+#define ENGINE_WEIGHTS_BLEND_H
 
 #include "engine/weights/tensor_source.h"
 

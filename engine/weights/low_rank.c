@@ -1,6 +1,6 @@
 /* The product is made a tile at a time, in registers, from factors that are laid out in the order
  * in which the tiles read them. */
-#include "engine/export/low_rank.h"
+#include "engine/weights/low_rank.h"
 
 #include "base/memory.h"
 #include "base/pool.h"
