@@ -290,3 +290,45 @@ def test_a_merge_needs_an_adapter_and_a_transformers_folder(adapt, run, out):
     for ending, format in ((".pt", None), (".safetensors", None), ("", "peft"), ("", "dcp")):
         with pytest.raises(chunkpoint.InvalidError, match="format transformers"):
             run.export(3, f"{out}{ending}", merge_adapter=True, format=format)
+
+
+@pytest.mark.parametrize("active", [["default"], ["second"], ["default", "second"]])
+def test_of_several_adapters_those_that_were_active_are_merged(active, adapt, run, out):
+    model = adapt(llama)
+    model.add_adapter(
+        "second", peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    )
+    run.save(1, model)
+    model.base_model.set_adapter(active)
+    run.save(2, model)
+    run.export(2, out, merge_adapter=True)
+    is_merged(model, out)
+
+
+def test_an_adapter_that_was_scaled_in_memory_counts_as_it_did_there(adapt, run, out):
+    model = adapt(llama)
+    run.save(1, model).wait()
+    model.model.model.layers[0].self_attn.q_proj.set_scale("default", 0.25)
+    run.save(2, model)
+    run.export(2, out, merge_adapter=True)
+    is_merged(model, out)
+
+
+def test_square_layers_of_both_layouts_and_overlapping_patterns_are_told_apart(run, out):
+    layers = {"one": hf.pytorch_utils.Conv1D(4, 4), "two": torch.nn.Linear(4, 4)}
+    config = peft.LoraConfig(target_modules=list(layers), alpha_pattern={"two": 3, ".*": 5})
+    model = train(peft.get_peft_model(torch.nn.ModuleDict(layers), config))
+    run.save(1, model)
+    run.export(1, out, merge_adapter=True)
+    torch.testing.assert_close(
+        load_file(out / "model.safetensors"), model.merge_and_unload().state_dict()
+    )
+
+
+def test_an_adapter_that_cannot_be_exported_is_refused_by_name(adapt, run, out):
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
+    )
+    run.save(1, adapt(llama, config))
+    with pytest.raises(chunkpoint.Error, match="P_TUNING"):
+        run.export(1, out, merge_adapter=True)

@@ -186,7 +186,10 @@ class Notes:
             (name, id(owner), owner.dtype, owner.requires_grad) if owner is not None else name
             for name, _, _, owner, _ in members
         ]
-        fingerprint = (settings, left_out, states)
+        adapters = (
+            _peft.layer_states(contents.modules) if any(map(_peft.has_adapters, models)) else ()
+        )
+        fingerprint = (settings, left_out, states, adapters)
         known = _described.setdefault(module, {}) if isinstance(module, Hashable) else {}
         if path not in known or known[path].fingerprint != fingerprint:
             note = _describe(prefix, module, members, left_out)

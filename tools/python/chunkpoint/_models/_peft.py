@@ -20,9 +20,13 @@ FORMAT = "peft"
 _TRUNK = "base_model.model."
 REPLACED = ".original_module."
 _STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
-_COMPUTED = (
-    "PEFT computes its saved form: load the checkpoint into the model, and call save_pretrained"
-)
+
+
+def _computed(config: Any) -> ValueError:
+    return ValueError(
+        f"it is {getattr(config.peft_type, 'value', config.peft_type)}, and PEFT computes its "
+        "saved form: load the checkpoint into the model, and call save_pretrained"
+    )
 
 
 def _is_wrapper(model: Any) -> bool:
@@ -63,10 +67,10 @@ def file_members(model: Any, weights: dict[str, Weight]) -> set[str]:
         return set()
 
 
-def _prompt_tensors(adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
+def _prompt_tensors(config: Any, adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
     prefix = f"prompt_encoder.{adapter}."
     if [name for name in weights if name.startswith(prefix)] != [prefix + "embedding.weight"]:
-        raise ValueError(_COMPUTED)
+        raise _computed(config)
     copied = f".modules_to_save.{adapter}."
     heads = {name.replace(copied, "."): name for name in weights if copied in name}
     return {"prompt_embeddings": prefix + "embedding.weight", **heads}
@@ -90,9 +94,9 @@ def _tensors(model: Any, adapter: str, weights: dict[str, Weight]) -> dict[str, 
     """By their names on disk. PEFT chooses and renames stand-ins, which lead back to the names."""
     config = model.peft_config[adapter]
     if config.is_prompt_learning:
-        return _prompt_tensors(adapter, weights)
+        return _prompt_tensors(config, adapter, weights)
     if any("_tp_info" in vars(part) for part in model.modules()):  # asking would be a collective
-        raise ValueError(_COMPUTED)
+        raise _computed(config)
     stand_ins = {name: torch().empty(w.shape, device="meta") for name, w in weights.items()}
     names = {id(tensor): name for name, tensor in stand_ins.items()}
     # PEFT edits the config of an adapter that it prunes, which would break the rest of training.
@@ -107,12 +111,12 @@ def _tensors(model: Any, adapter: str, weights: dict[str, Weight]) -> dict[str, 
                 save_embedding_layers=_has_new_vocabulary(model, config),
             )
     except Exception as cause:  # it has asked a stand-in for values
-        raise ValueError(_COMPUTED) from cause
+        raise _computed(config) from cause
     finally:
         model.peft_config[adapter] = config
     is_edited = any(value is not vars(config).get(key) for key, value in vars(lent).items())
     if is_edited or not all(id(tensor) in names for tensor in chosen.values()):
-        raise ValueError(_COMPUTED)
+        raise _computed(config)
     return {written: names[id(tensor)] for written, tensor in chosen.items()}
 
 
@@ -128,6 +132,25 @@ def _config_text(model: Any, adapter: str) -> str:
             "parent_library": kind.__module__,
         }
     return json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n"
+
+
+def layer_states(modules: Iterable[Any]) -> list[Any]:
+    """What can change in the adapters' layers while their configs stay the same."""
+    keys = ("_active_adapter", "scaling")
+    layers = (vars(each) for each in modules if "merged_adapters" in vars(each))
+    return [copy.copy(layer.get(key)) for layer in layers for key in keys]
+
+
+def _lora_layers(model: Any, adapter: str) -> dict[str, Any]:
+    """The scale of each one's update, and whether its weight is transposed."""
+    return {
+        prefix.removesuffix("."): [
+            float(layer.scaling[adapter]),
+            bool(vars(layer).get("fan_in_fan_out")),
+        ]
+        for layer, _, prefix in walk(model)
+        if derives(type(layer), "peft.tuners.lora.layer", "LoraLayer") and adapter in layer.scaling
+    }
 
 
 def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> dict[str, Any]:
@@ -148,7 +171,7 @@ def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> 
     }
     in_use = list(own) if saved is None else sorted({*active, *_active(model)})
     top = in_use[0] if len(in_use) == 1 else "default"
-    node: dict[str, Any] = {"files": {}, "weights": {}}
+    node: dict[str, Any] = {"files": {}, "weights": {}, "active": {}}
     for name in own:
         folder = "" if name == top else f"{name}/"
         tensors = {**(others if name in (active or own) else {}), **own[name]}
@@ -156,6 +179,8 @@ def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> 
             tensors = {_TRUNK + written: member for written, member in tensors.items()}
         node["files"][folder + "adapter_config.json"] = _config_text(model, name)
         node["weights"][folder + "adapter_model"] = tensors
+        if name in _active(model):
+            node["active"][folder + "adapter_model"] = _lora_layers(model, name)
     return node
 
 

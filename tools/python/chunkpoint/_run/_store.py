@@ -250,6 +250,8 @@ class Store:
         dtype: Any = None,
         max_shard_size: Size | None = None,
         with_base: bool = False,
+        average: Address | Iterable[Address] = (),
+        merge_adapter: bool = False,
         overwrite: bool = False,
     ) -> None:
         """As `Run.export`."""
@@ -263,6 +265,8 @@ class Store:
                 dtype=dtype,
                 max_shard_size=max_shard_size,
                 with_base=with_base,
+                average=average,
+                merge_adapter=merge_adapter,
                 overwrite=overwrite,
             )
 
