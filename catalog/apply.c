@@ -39,13 +39,13 @@ int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpo
     static const char upsert[] =
         "INSERT INTO _checkpoints(id, run, step, generation, state, created_at, removed_at,"
         " logical_bytes, new_bytes, world_size, parent, base, attachment, save, revision,"
-        " nan_count)"
+        " nan_count, live)"
         " VALUES(?1, ?2, ?3, ?4, ?5, " ISO_TIME("?6") ", " ISO_TIME("nullif(?7, 0)") ","
-        " ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, nullif(?16, -1))"
+        " ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, nullif(?16, -1), ?5 = 'live')"
         " ON CONFLICT(id) DO UPDATE SET run = ?2, step = ?3, generation = ?4, state = ?5,"
         " created_at = excluded.created_at, removed_at = excluded.removed_at, logical_bytes = ?8,"
         " new_bytes = ?9, world_size = ?10, parent = ?11, base = ?12, attachment = ?13, save = ?14,"
-        " revision = ?15, nan_count = excluded.nan_count";
+        " revision = ?15, nan_count = excluded.nan_count, live = excluded.live";
     // clang-format on
     TRY(catalog_change(
         catalog, upsert,

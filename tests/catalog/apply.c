@@ -68,7 +68,7 @@ Test(catalog_apply, a_checkpoint_shows_every_field)
     commit_changes(db, 1);
     expect_rows(db, "SELECT * FROM checkpoints",
                 "0012|007|9223372036854775807|damaged|2024-02-29T23:59:59.999Z|5000000000|7|"
-                "{\"lr\": 3e-4}|3|1e10|bb|null|8|0;");
+                "{\"lr\": 3e-4}|3|1e10|bb|null|8|0|0;");
 }
 
 Test(catalog_apply, a_removed_checkpoint_stays_with_its_metrics_and_metadata)

@@ -256,12 +256,16 @@ static int look_for_needed(void *keys, struct state *state)
 {
     TRY(state_open_all(state));
     VEC_EACH (slot, &state->runs) {
-        VEC_EACH (checkpoint, &(*slot)->run.checkpoints)
+        VEC_EACH (checkpoint, &(*slot)->run.checkpoints) {
+            TRY(need(keys, key_of_metadata((*slot)->run.name, checkpoint->references.save)));
             TRY(need_objects_of(keys, checkpoint));
+        }
         VEC_EACH (attached, &(*slot)->run.attachments)
             TRY(need_objects_of(keys, attached));
-        VEC_EACH (held, &(*slot)->run.held_saves)
+        VEC_EACH (held, &(*slot)->run.held_saves) {
+            TRY(need(keys, key_of_metadata((*slot)->run.name, held->references.save)));
             TRY(need_objects_of(keys, held));
+        }
     }
     return CKPT_OK;
 }
@@ -290,6 +294,8 @@ int find_garbage(ckpt_store *store, const char *path)
     int rc = log_look(&store->log, look_for_needed, &needed, NULL);
     if (rc == CKPT_OK)
         rc = find_unneeded(path, "saves", &needed);
+    if (rc == CKPT_OK)
+        rc = find_unneeded(path, "metadata", &needed);
     map_free(&needed);
     return rc;
 }

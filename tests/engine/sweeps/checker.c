@@ -144,10 +144,10 @@ static bool belongs(const char *key)
            key_record_number(key) || key_snapshot_number(key);
 }
 
-/* Looks everywhere but among the saves. `key` is empty, or ends in a slash. */
+/* Looks everywhere but among the saves and their metadata. `key` is empty, or ends in a slash. */
 static int find_stray(const char *top, const char *key)
 {
-    static const char *const passed[] = {"./", "../", KEY_SAVES, ".ckpt-reserve/"};
+    static const char *const passed[] = {"./", "../", KEY_SAVES, KEY_METADATA, ".ckpt-reserve/"};
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", top, key);
     DIR *folder = opendir(path);

@@ -194,6 +194,12 @@ static int answers(void)
     return open_and_ask(allow_nothing);
 }
 
+Test(flips, in_metadata_change_no_answer_while_the_root_is_there)
+{
+    start_history();
+    harm_each("metadata/", answers);
+}
+
 /* A wrong bit in the marker's version cannot be told from a later format. */
 static int answers_or_suspects_the_marker(void)
 {

@@ -129,7 +129,7 @@ static int remove_on(char letter, const char *address, unsigned flags)
 Test(authority, removing_from_a_mirrored_run_must_say_where)
 {
     go("a", 0, 2, false);
-    expect_error(remove_on('a', "run@2", 0), CKPT_EINVAL, "--everywhere");
+    expect_error(remove_on('a', "run@2", 0), CKPT_EINVAL, "everywhere, or local only");
     expect_error(remove_on('a', "run@7", 0), CKPT_ENOTFOUND, "does not exist");
     expect_ok(remove_on('a', "run@2", CKPT_REMOVE_LOCAL_ONLY));
     go("a", 2, 2, false);

@@ -90,13 +90,16 @@ static int compose_rare(void *arg, struct state *state, struct record *record)
     struct run_state *run;
     TRY(state_find_run(&run, state, "fork"));
     record->kind = *(const enum record_kind *)arg;
-    record->run = "fork";
+    record->run = record->kind == RECORD_ERASE ? "gone" : "fork";
+    record->lineages = &run->checkpoints.items->summary.id;
+    record->lineage_count = 1;
     record->save = (struct uid){{record->kind == RECORD_HOLD ? 2 : 1}};
     record->damaged = &location;
     record->damaged_count = 1;
     record->description =
         (struct description){"fork", run->checkpoints.items->summary, .metadata = ""};
     record->description.summary.id = record->save;
+    TRY(nan_note_add(&record->description.summary.nans, "w", &record->arena));
     bool names_one = record->kind == RECORD_DAMAGE || record->kind == RECORD_CLEAR ||
                      record->kind == RECORD_RELEASE;
     return names_one ? record_add_id(record, run->checkpoints.items->summary.id) : CKPT_OK;
@@ -130,7 +133,7 @@ static void change_checkpoints(void)
     store = objects_open_store(0);
     enum record_kind rare[] = {RECORD_BEGIN, RECORD_ABORT,  RECORD_RELEASE, RECORD_DAMAGE,
                                RECORD_CLEAR, RECORD_DAMAGE, RECORD_POLICY,  RECORD_BEGIN,
-                               RECORD_HOLD,  RECORD_MIRROR};
+                               RECORD_HOLD,  RECORD_MIRROR, RECORD_ERASE};
     for (size_t i = 0; i < COUNT_OF(rare); i++)
         require_ok(log_append(&store->log, compose_rare, &rare[i], NULL));
     require_ok(log_look(&store->log, write_snapshot, store->storage, NULL));

@@ -248,6 +248,31 @@ def command_line():
 def retention():
     fill("ckpts", 500, 1000)
     weights_at("results/scores.safetensors")
+    yield {}
+    with chunkpoint.Store("ckpts") as opened:
+        assert opened.checkpoint("sft@paper").attachments == ["results"]
+
+
+def sweeps():
+    for rate in (1, 2, 3):
+        with chunkpoint.open("ckpts", f"sweep/lr{rate}", keep_best=("loss", "min", 2)) as opened:
+            for step in (100, 200):
+                opened.save(step, {"w": np.full(4, step / rate)}, {"loss": rate / step})
+    yield {}
+    with chunkpoint.Store("ckpts") as opened:
+        assert opened.runs() == ["sweep/lr1", "sweep/lr2"]
+
+
+def repair():
+    fill("ckpts", 1)
+    with chunkpoint.Store("ckpts") as opened:
+        opened.sync(os.environ["TEAM"] + "/ckpts")
+    yield {}
+    assert steps_of("ckpts", "sft") == [1]
+
+
+def mirrors():
+    fill("ckpts", 500, 1000)
     yield {"chunkpoint": chunkpoint, "state": {"w": np.ones(4)}, "step": 7}
     assert steps_of("scratch", "sft") == [1000]
     assert steps_of(os.environ["TEAM"] + "/ckpts", "rl") == [7]

@@ -47,8 +47,8 @@ def test_nothing_of_a_removed_runs_metadata_stays_in_any_file(store, tmp_path, m
         for view in ("checkpoints", "metrics", "policies", "attachments", "tags", "best"):
             assert opened.sql(f"SELECT * FROM {view} WHERE run = 'bad'") == []
         assert opened.checkpoint("good@1", removed=True).metadata[0] == "SECRET-good!"
-        states = opened.sql("SELECT state, count(*) AS n FROM metrics GROUP BY 1 ORDER BY 1")
-        assert states == [{"state": "live", "n": 2}, {"state": "removed", "n": 67}]
+        states = opened.sql("SELECT live, count(*) AS n FROM metrics GROUP BY 1 ORDER BY 1")
+        assert states == [{"live": 0, "n": 67}, {"live": 1, "n": 2}]
         opened.verify()
 
 

@@ -127,10 +127,14 @@ def signature_facts(name, function):
         yield f"Python {name} takes {each.name} {where}{default}"
 
 
+def is_exported(kind):
+    return hasattr(importlib.import_module("chunkpoint"), kind.__name__)
+
+
 def class_facts(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("chunkpoint")]
     for base in kind.__mro__[1:-1]:
-        if base.__module__ == "builtins" or (base in own and not base.__name__.startswith("_")):
+        if base.__module__ == "builtins" or (base in own and is_exported(base)):
             yield f"Python {name} is a {base.__name__}"
     if hasattr(kind, "_fields"):  # callers unpack these, so they cannot grow
         yield f"Python {name} unpacks as {', '.join(kind._fields)}"

@@ -90,12 +90,12 @@ def measure(bench: Bench) -> Iterator[Result]:
         growth = sizes[2] / sizes[1]
         name = f"rebuilding the catalog of a store {growth:g} times as large"
         yield ratio(name, times, large.name, middle.name, at_most=growth)
-        for name, *words in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
+        for label, *words in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
             trials = {
                 s.name: partial(timed, bench.engine.command, words[0], s, words[1])
                 for s in (middle, large)
             }
             times = bench.race(trials, bench.rounds * REPEATS)
-            name += f" of a pattern that matches {growth:g} times as much"
+            name = f"{label} of a pattern that matches {growth:g} times as much"
             yield ratio(name, times, large.name, middle.name, at_most=growth)
         yield from measure_calls(bench, small, large, steps)

@@ -18,22 +18,10 @@ from .._state._options import Best, Hold, Seconds, Size
 from .._state._registry import load_own_adapters
 from ._commits import Callbacks, Commit
 from ._run import Run
-from ._save import Save
 from ._session import Session
 
 _DEFAULT_TIMEOUT_S = 600
 OnCommit = Callable[[Commit], Any]
-
-
-class _ReportingSession(Session):
-    """Tells the callbacks when a save begins."""
-
-    callbacks: Callbacks | None = None
-
-    def submit(self, *arguments: Any, **keywords: Any) -> Save:
-        if self.callbacks and self.ranks.rank == 0:
-            self.callbacks.saving(self.settle)
-        return super().submit(*arguments, **keywords)
 
 
 def open(
@@ -80,7 +68,7 @@ def open(
     timeout_ms = _options.milliseconds(timeout, "timeout")
     store = _options.path(store, "the store")
     load_own_adapters()
-    session = _ReportingSession(ranks_of(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
+    session = Session(ranks_of(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
     opening = Run(session, store, run, allow_pickle)
     failure = None
     try:

@@ -26,7 +26,7 @@ from .._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_er
 from .._ranks._communicator import transport_of
 from .._ranks._group import Ranks, Vote
 from .._ranks._transport import nccl_device
-from ._commits import Commit, commit_of
+from ._commits import Callbacks, Commit, commit_of
 from ._gather import Scattered, Scatters, SharedSave, role_of
 from ._save import Save
 
@@ -47,6 +47,7 @@ class Session:
         self.mirror: Any = None
         self.run: Any = None
         self.last_save: Save | None = None
+        self.callbacks: Callbacks | None = None
         self.notes: list[str] = []  # warnings that have yet to be given
         self._lead_seconds = [0.0]  # of the latest save; a list, to share it with the callback
         self.role = c.Role(nodes=1)
@@ -124,6 +125,8 @@ class Session:
         self, step: int, batch: Batch, pieces: Any, options: c.SaveOptions, started: float
     ) -> Save:
         """Hands the engine a save that was called for at `started`."""
+        if self.callbacks and self.ranks.rank == 0:
+            self.callbacks.saving(self.settle)
         save = create(lib.ckpt_save_begin, self.run, step, ctypes.byref(options))
         op = ctypes.c_void_p()
         try:
