@@ -14,8 +14,8 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
-    BLOCK = 512,
-    LANES = 16
+    BLOCK = 1024,
+    LANES = 8
 };
 
 bool dtype_is_numeric(ckpt_dtype dtype)
@@ -32,6 +32,8 @@ size_t dtype_part_bytes(ckpt_dtype dtype)
 
 static double small_floats[CKPT_F8_E5M2FNUZ - CKPT_F8_E4M3 + 1][256];
 
+static float halves[1 << 16];
+
 static double small_float(ckpt_dtype dtype, uint8_t bits)
 {
     if (nan_find(dtype, &bits, 1))
@@ -47,8 +49,14 @@ static double small_float(ckpt_dtype dtype, uint8_t bits)
     return bits & 0x80 ? -size : size;
 }
 
-static void tabulate_small_floats(void)
+static void tabulate_floats(void)
 {
+    uint16_t some[BLOCK];
+    for (size_t first = 0; first < COUNT_OF(halves); first += BLOCK) {
+        for (size_t i = 0; i < BLOCK; i++)
+            some[i] = (uint16_t)(first + i);
+        cast_elements(halves + first, CKPT_F32, some, CKPT_F16, BLOCK);
+    }
     for (size_t kind = 0; kind < COUNT_OF(small_floats); kind++)
         for (size_t bits = 0; bits < COUNT_OF(*small_floats); bits++)
             small_floats[kind][bits] =
@@ -102,10 +110,10 @@ INLINE void widen_block(double *restrict out, ckpt_dtype dtype, const uint8_t *r
     case CKPT_C128:
         WIDEN(double, value);
     case CKPT_F16:
-        cast_elements(out, CKPT_F64, bytes, dtype, BLOCK);
-        return;
+        pthread_once(&once, tabulate_floats);
+        WIDEN(uint16_t, halves[value]);
     default:
-        pthread_once(&once, tabulate_small_floats);
+        pthread_once(&once, tabulate_floats);
         WIDEN(uint8_t, small_floats[dtype - CKPT_F8_E4M3][value]);
     }
 }
@@ -161,6 +169,7 @@ INLINE void add_block(struct moments *moments, const double *values, size_t coun
     memcpy(least, values, sizeof least);
     memcpy(most, values, sizeof most);
     for (size_t first = 0; first < BLOCK; first += LANES) {
+#pragma GCC unroll 2
         for (size_t lane = 0; lane < LANES; lane++) {
             double value = values[first + lane];
             sums[lane] += value;
@@ -192,30 +201,11 @@ INLINE void add_blocks(struct moments *moments, struct elements elements, size_t
     }
 }
 
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static void add_avx2(struct moments *moments,
-                                                     struct elements elements, size_t parts)
-{
-    add_blocks(moments, elements, parts);
-}
-#endif
-
-void moments_add(struct moments *moments, struct elements elements, size_t parts)
-{
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) {
-        add_avx2(moments, elements, parts);
-        return;
-    }
-#endif
-    add_blocks(moments, elements, parts);
-}
-
 /* ---- Comparing ---- */
 
 /* Doubles cannot tell large integers apart. */
-static size_t subtract_wide(double *out, struct elements before, struct elements after,
-                            size_t first, size_t count)
+static size_t subtract_exactly(double *out, struct elements before, struct elements after,
+                               size_t first, size_t count)
 {
     size_t changed = 0;
     for (size_t i = 0; i < count; i++) {
@@ -228,33 +218,89 @@ static size_t subtract_wide(double *out, struct elements before, struct elements
     return changed;
 }
 
-static size_t subtract(double *restrict values, const double *restrict before, size_t count)
+/* The padding of a short block is the same on both sides. */
+INLINE uint64_t subtract(double *restrict values, const double *restrict before)
 {
-    size_t changed = 0;
+    double changed[LANES] = {0}, all = 0;
+    for (size_t first = 0; first < BLOCK; first += LANES) {
+        for (size_t lane = 0; lane < LANES; lane++) {
+            double old = before[first + lane], new = values[first + lane];
+            changed[lane] += new != old ? 1 : 0;
+            values[first + lane] = new - old;
+        }
+    }
+    for (size_t lane = 0; lane < LANES; lane++)
+        all += changed[lane];
+    return (uint64_t)all;
+}
+
+static uint64_t subtract_each(double *values, const double *before, size_t count)
+{
+    uint64_t changed = 0;
     for (size_t i = 0; i < count; i++) {
-        bool is_same =
-            (values[i] == before[i]) | ((isnan(values[i]) != 0) & (isnan(before[i]) != 0));
+        bool is_same = values[i] == before[i] || (isnan(values[i]) && isnan(before[i]));
         values[i] = is_same ? 0 : values[i] - before[i];
         changed += !is_same;
     }
     return changed;
 }
 
+INLINE void compare_blocks(struct distance *distance, struct elements before, struct elements after,
+                           size_t parts)
+{
+    bool is_large =
+        before.dtype == after.dtype && (after.dtype == CKPT_I64 || after.dtype == CKPT_U64);
+    _Alignas(64) double old[BLOCK], values[BLOCK];
+    for (size_t first = 0; first < parts; first += BLOCK) {
+        size_t count = min_u64(BLOCK, parts - first);
+        uint64_t finite = distance->before.count;
+        widen(old, before, first, count);
+        widen(values, after, first, count);
+        add_block(&distance->before, old, count);
+        distance->changed += is_large ? subtract_exactly(values, before, after, first, count)
+                             : distance->before.count - finite == count
+                                 ? subtract(values, old)
+                                 : subtract_each(values, old, count);
+        add_block(&distance->differences, values, count);
+    }
+}
+
+/* ---- For the processor at hand ---- */
+
+#ifdef __x86_64__
+#define WIDE __attribute__((target("avx2")))
+#define HAS_WIDE __builtin_cpu_supports("avx2")
+#else
+#define WIDE
+#define HAS_WIDE true
+#endif
+
+WIDE static void add_wide(struct moments *moments, struct elements elements, size_t parts)
+{
+    add_blocks(moments, elements, parts);
+}
+
+WIDE static void compare_wide(struct distance *distance, struct elements before,
+                              struct elements after, size_t parts)
+{
+    compare_blocks(distance, before, after, parts);
+}
+
+void moments_add(struct moments *moments, struct elements elements, size_t parts)
+{
+    if (HAS_WIDE)
+        add_wide(moments, elements, parts);
+    else
+        add_blocks(moments, elements, parts);
+}
+
 void distance_add(struct distance *distance, struct elements before, struct elements after,
                   size_t parts)
 {
-    bool is_wide =
-        before.dtype == after.dtype && (after.dtype == CKPT_I64 || after.dtype == CKPT_U64);
-    double old[BLOCK], values[BLOCK];
-    moments_add(&distance->before, before, parts);
-    for (size_t first = 0; first < parts; first += BLOCK) {
-        size_t count = min_u64(BLOCK, parts - first);
-        widen(old, before, first, count);
-        widen(values, after, first, count);
-        distance->changed += is_wide ? subtract_wide(values, before, after, first, count)
-                                     : subtract(values, old, count);
-        moments_add(&distance->differences, (struct elements){CKPT_F64, (uint8_t *)values}, count);
-    }
+    if (HAS_WIDE)
+        compare_wide(distance, before, after, parts);
+    else
+        compare_blocks(distance, before, after, parts);
 }
 
 void distance_merge(struct distance *into, const struct distance *more)
