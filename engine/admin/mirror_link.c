@@ -58,13 +58,28 @@ int mirror_link_read(const char **address, ckpt_store *store, const char *run, s
     return CKPT_OK;
 }
 
-int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address)
+static int open_with(ckpt_store **mirror, const ckpt_store *store, const char *address,
+                     uint32_t must_exist)
 {
     ckpt_store_options options = store->options;
     options.struct_size = sizeof options;
-    options.flags &= ~(uint32_t)CKPT_STORE_MUST_EXIST;
+    options.flags = (options.flags & ~(uint32_t)CKPT_STORE_MUST_EXIST) | must_exist;
     int rc = ckpt_store_open(mirror, address, &options);
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror %s", address);
+}
+
+int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address)
+{
+    return open_with(mirror, store, address, 0);
+}
+
+int mirror_link_open_for_removal(ckpt_store **mirror, const ckpt_store *store, const char *address)
+{
+    int rc = open_with(mirror, store, address, CKPT_STORE_MUST_EXIST);
+    return rc == CKPT_ENOTFOUND
+               ? fail(CKPT_EIO, "the mirror %s is not there: mount it, or remove only locally",
+                      address)
+               : rc;
 }
 
 int mirror_link_check_removal(unsigned flags)

@@ -15,6 +15,9 @@ int mirror_link_read(const char **address, ckpt_store *store, const char *run, s
 /* Opens a mirror that the store names, with the store's own options. */
 int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address);
 
+/* Fails if there is no store: its disk may not be mounted, and would keep what is removed. */
+int mirror_link_open_for_removal(ckpt_store **mirror, const ckpt_store *store, const char *address);
+
 /* Checks the flags of a removal. */
 int mirror_link_check_removal(unsigned flags);
 

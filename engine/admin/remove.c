@@ -107,7 +107,7 @@ static int remove_mirrored(struct removal here, const char *mirror_address)
         !(here.address = arena_format(&here.found->arena, "%s@%s", item->info.run, item->info.id)))
         return CKPT_ENOMEM;
     ckpt_store *mirror;
-    TRY(mirror_link_open(&mirror, here.store, mirror_address));
+    TRY(mirror_link_open_for_removal(&mirror, here.store, mirror_address));
     struct failure result = {0};
     failure_keep(&result, remove_in_mirror(mirror, item, here.address, here.flags));
     ckpt_store_close(mirror);

@@ -126,6 +126,11 @@ static int look_for_runs(void *arg, struct state *state)
 {
     struct run_removal *removal = arg;
     struct matched_runs runs = {0};
+    struct run_state *named, *listed;
+    TRY(state_find_run(&named, state, removal->pattern));
+    TRY(state_find_listed_run(&listed, state, removal->pattern));
+    if (named && !listed) /* or a second call would take the name for a pattern */
+        return fail(CKPT_ENOTFOUND, "run \"%s\" has been removed already", named->name);
     int rc = runs_match(&runs, state, removal->pattern);
     VEC_EACH (run, &runs)
         rc = rc == CKPT_OK ? choose_run(removal, *run) : rc;
@@ -139,9 +144,9 @@ static int open_mirror(struct run_removal *removal, struct chosen_run *chosen)
         if (other->mirror && strcmp(other->mirror_address, chosen->mirror_address) == 0)
             chosen->mirror = other->mirror;
     chosen->owns_mirror = !chosen->mirror;
-    return chosen->mirror
-               ? CKPT_OK
-               : mirror_link_open(&chosen->mirror, removal->store, chosen->mirror_address);
+    return chosen->mirror ? CKPT_OK
+                          : mirror_link_open_for_removal(&chosen->mirror, removal->store,
+                                                         chosen->mirror_address);
 }
 
 static int in_both(struct run_removal *removal, const struct chosen_run *chosen,
@@ -273,8 +278,8 @@ static int follow_mirror(bool *is_removed, struct erasure *erasure, ckpt_store *
     if (!query.is_certain || store_check_writable(disk) != CKPT_OK)
         return fail(CKPT_ECONFLICT,
                     "the mirror %s has removed run \"%s\", which %s still has: remove it there too "
-                    "with `chunkpoint rm --run --local-only`, or name it to `chunkpoint sync` to "
-                    "bring it back",
+                    "with `chunkpoint rm STORE --run RUN --local-only`, or name it to `chunkpoint "
+                    "sync` to bring it back",
                     store_address(mirror), erasure->run, store_address(disk));
     TRY(log_look_synced(&mirror->log, NULL, NULL, cancel));
     TRY(erase_in(disk, *erasure, cancel));

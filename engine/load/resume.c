@@ -30,6 +30,7 @@ struct resume_context {
     struct failure last_failure;
     unsigned vanished;
     bool has_recovered;
+    uint64_t chosen_at; /* the number of the history's last record then */
 };
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
@@ -175,8 +176,10 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
 {
     ckpt_run *run = context->run;
     struct resolution resolution = {0};
-    int rc = group_agree(&run->group,
-                         group_leads(&run->group) ? choose_next(&resolution, context) : CKPT_OK);
+    int rc = group_leads(&run->group) ? choose_next(&resolution, context) : CKPT_OK;
+    if (rc == CKPT_OK && group_leads(&run->group))
+        rc = log_last_read(&context->chosen_at, &run->history->log, NULL);
+    rc = group_agree(&run->group, rc);
     if (rc != CKPT_OK) {
         resolution_free(&resolution);
         return rc;
@@ -203,6 +206,34 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
     return failure_raise(&context->last_failure);
 }
 
+struct nan_check {
+    ckpt_store *warned;
+    const struct list_item *item;
+};
+
+/* Some states hold NaN on purpose, so only a rise is worth a word. */
+static int look_before_nan(void *arg, struct state *state)
+{
+    const struct nan_check *check = arg;
+    const struct summary *own = &check->item->description.summary, *before = NULL;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, check->item->description.run));
+    VEC_EACH (checkpoint, &run->checkpoints) {
+        const struct summary *other = &checkpoint->summary;
+        if (checkpoint->state == CKPT_STATE_LIVE && summary_is_after(own, other) &&
+            other->nans.is_known && other->nans.count < own->nans.count &&
+            (!before || other->nans.count <= before->nans.count))
+            before = other;
+    }
+    if (before && own->nans.name_count > 0)
+        store_warn(check->warned,
+                   "%s has NaN in \"%.200s\" (tensors with NaN: %" PRIu64 ", and at step %" PRId64
+                   ": %" PRIu64 "): if the run has diverged, resume from that step",
+                   list_item_label(check->item).text, own->nans.names[0], own->nans.count,
+                   before->step, before->nans.count);
+    return CKPT_OK;
+}
+
 static void continue_from(struct resume_context *context, const struct list_item *item)
 {
     ckpt_run *run = context->run;
@@ -213,7 +244,12 @@ static void continue_from(struct resume_context *context, const struct list_item
         run->job.has_resumed = true;
         run->job.last_step = summary->step;
         run->job.lineage = summary->lineage;
+        run->job.resumed_at = context->chosen_at;
     }
+    run->active_at = run->job.resumed_at;
+    if (group_leads(&run->group) && context->falls_back && run->job.has_resumed)
+        log_look_from(&(context->was_in_mirror ? run->mirror_store : run->history)->log, 0,
+                      look_before_nan, &(struct nan_check){run->store, item}, NULL);
     if (group_leads(&run->group))
         job_policy_observe(&run->job_policy, run->history, run->name, false);
     run->saved_at_ms = clock_steady_ms();

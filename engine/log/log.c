@@ -248,6 +248,17 @@ int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_fl
     return log_look_from(log, UINT64_MAX, look, arg, cancel);
 }
 
+static int look_at_number(void *arg, struct state *state)
+{
+    *(uint64_t *)arg = state->number;
+    return CKPT_OK;
+}
+
+int log_last_read(uint64_t *number, struct store_log *log, const cancel_flag *cancel)
+{
+    return log_look_from(log, 0, look_at_number, number, cancel);
+}
+
 int log_read_on(struct store_log *log, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);

@@ -34,6 +34,9 @@ int log_detach(struct store_log *log);
 int log_look_from(struct store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);
 
+/* The number of the last record that has been read. */
+int log_last_read(uint64_t *number, struct store_log *log, const cancel_flag *cancel);
+
 /* Makes durable the records that have been read, without reading on, then calls `look` unless it is
  * NULL. This is for whoever acknowledges or deletes because of a record that it did not append. */
 int log_look_synced(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel);

@@ -18,6 +18,9 @@ static void remember(ckpt_run *run, const struct save_request *request)
     run->job.has_saved = true;
     run->job.lineage = summary->lineage;
     run->last_save = request->save;
+    uint64_t number;
+    if (run->group.comm.rank == 0 && log_last_read(&number, &run->history->log, NULL) == CKPT_OK)
+        run->active_at = number;
 }
 
 struct commit_notice {

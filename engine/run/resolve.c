@@ -1,6 +1,7 @@
 /* Resolving refs and listing checkpoints over a run's store and its mirror. */
 #include "engine/run/resolve.h"
 
+#include "engine/state/run_patterns.h"
 #include "engine/store/damage_recheck.h"
 #include "engine/store/lookup.h"
 
@@ -53,7 +54,7 @@ static int look_at_address(void *arg, struct state *state)
 {
     struct resolver *resolver = arg;
     struct resolved_ref resolved;
-    int rc = refs_resolve(&resolved, state, resolver->address,
+    int rc = runs_resolve(&resolved, state, resolver->address,
                           store_ref_flags(resolver->run->store, resolver->ref_flags));
     resolver->all_damaged =
         rc == CKPT_ECORRUPT && resolved.run && resolved.run->checkpoints.count > 0;
@@ -497,11 +498,21 @@ static bool lacks(ckpt_store *store, char *address)
     return log_look(&store->log, look_for_address, address, NULL) == CKPT_ENOTFOUND;
 }
 
+static int look_for_removal(void *arg, struct state *state)
+{
+    const ckpt_run *run = arg;
+    const struct run_state *stored;
+    TRY(state_read_run(&stored, state, run->name));
+    return job_check_run_stands(stored, run->active_at);
+}
+
 int run_store_to_edit(ckpt_store **out, ckpt_run *run, char *address)
 {
     *out = run->store;
     if (!address)
         return CKPT_ENOMEM;
+    if (run->active_at != 0) /* or the step may be that of a new run of this name */
+        TRY(log_look(&run->history->log, look_for_removal, run, NULL));
     if ((!run->mirror_store && !run_has_nodes(run)) || !lacks(run->store, address))
         return CKPT_OK;
     if (run->mirror_store && !lacks(run->mirror_store, address))

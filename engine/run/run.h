@@ -55,6 +55,9 @@ struct ckpt_run {
     int64_t saved_at_ms;
     bool closed;
 
+    /* On rank 0, the number of the history's last record when the job last resumed or saved. */
+    _Atomic uint64_t active_at;
+
     /* The save in flight owns these, and the caller's thread when there is none. */
     struct workspace workspace;
     struct from_device from_device; /* which the caller may fence at any time */

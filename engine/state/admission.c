@@ -34,6 +34,11 @@ static int fail_erased(const struct run_state *run)
     return fail(CKPT_ECONFLICT, "run \"%s\" has been removed meanwhile", run->name);
 }
 
+int job_check_run_stands(const struct run_state *run, uint64_t number)
+{
+    return number != 0 && run->erased_at > number ? fail_erased(run) : CKPT_OK;
+}
+
 static int fail_superseded(const struct save_request *request, const struct run_state *run)
 {
     uint64_t granted = granted_generation(request);
@@ -100,9 +105,12 @@ static int fail_behind(const struct save_request *request, const struct run_stat
             "run \"%s\" was resumed from step %" PRId64 ", so step %" PRId64
             " was not saved: count on from the resumed step, use a new run, or ask to overwrite",
             run->name, job->last_step, request->description.summary.step);
+    bool is_elsewhere = !job->has_saved && !run_last(run, false);
     return fail(CKPT_EEXISTS,
-                "run \"%s\" is at step %" PRId64 " already, so step %" PRId64 " was not saved: %s",
+                "run \"%s\" is at step %" PRId64 " already%s, so step %" PRId64
+                " was not saved: %s",
                 run->name, job->has_saved ? job->last_step : latest_step,
+                is_elsewhere && request->mirrored.has_checkpoints ? " in its mirror" : "",
                 request->description.summary.step, job_advice(job));
 }
 
@@ -113,6 +121,7 @@ static int admit_job(struct save_request *request, const struct run_state *run,
     struct summary *summary = &request->description.summary;
     if (is_superseded(request, run))
         return fail_superseded(request, run);
+    TRY(job_check_run_stands(run, job->resumed_at));
     const struct checkpoint_state *first = request->overwrite ? NULL : find_same_step(request, run);
     request->same_step = first ? first->summary.id : (struct uid){0};
 
@@ -238,9 +247,8 @@ int admit_begin(struct save_request *request, struct state *state, struct record
     } else if (request->purpose == SAVE_FOR_REPAIR) {
         TRY(check_still_held(request, run));
     }
-    if (request->purpose == SAVE_FOR_COPY && request->mirrored.number != 0 &&
-        run->erased_at > request->mirrored.number)
-        return fail_erased(run);
+    if (request->purpose == SAVE_FOR_COPY)
+        TRY(job_check_run_stands(run, request->mirrored.number));
     request->is_needless = request->purpose == SAVE_FOR_COPY && is_there(request, run);
     if (request->is_needless)
         return CKPT_OK;

@@ -22,9 +22,13 @@ struct job_history {
     bool has_resumed; /* from this run */
     bool has_saved;   /* since it started or resumed */
     int64_t last_step;
-    struct uid last;    /* what it saved or resumed last */
-    struct uid lineage; /* of that, if it was this run's */
+    struct uid last;     /* what it saved or resumed last */
+    struct uid lineage;  /* of that, if it was this run's */
+    uint64_t resumed_at; /* the number of the log's last record at that time */
 };
+
+/* Fails if the run has been removed since the record `number`, unless that is 0. */
+int job_check_run_stands(const struct run_state *run, uint64_t number);
 
 /* What to tell a job whose first save is refused because its run has checkpoints. */
 const char *job_advice(const struct job_history *job);

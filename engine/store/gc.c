@@ -469,12 +469,6 @@ void gc_aborted(ckpt_store *store, struct uid save, uint32_t rank)
     VEC_FREE(&objects.objects);
 }
 
-static int look_at_number(void *arg, struct state *state)
-{
-    *(uint64_t *)arg = state->number;
-    return CKPT_OK;
-}
-
 /* Only under our own keys: a store may share its folder or bucket with other things. */
 static int clear_old_leftovers(struct sweep *sweep)
 {
@@ -498,7 +492,7 @@ static int sweep_everything(struct sweep *sweep, struct object_list *objects)
     TRY(give_up_on_silent(sweep));
     TRY(abandon_copies(sweep));
     uint64_t listed_at = 0;
-    TRY(log_look_from(&store->log, 0, look_at_number, &listed_at, cancel));
+    TRY(log_last_read(&listed_at, &store->log, cancel));
     TRY(object_list_read(objects, store->storage, KEY_SAVES, cancel));
     TRY(hold_unknown(store, objects, cancel));
     VEC_EACH (object, &objects->objects)

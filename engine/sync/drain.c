@@ -133,6 +133,32 @@ static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
     return failure_raise(&damage);
 }
 
+static bool lists(const ckpt_list *list, struct uid id)
+{
+    VEC_EACH (item, &list->checkpoints)
+        if (uid_equal(item->description.summary.id, id))
+            return true;
+    return false;
+}
+
+/* Each commit applies the mirror's policy. */
+static int send_and_report_removals(struct mirror_rounds *rounds, const struct drained_run *run)
+{
+    ckpt_store *remote = rounds->setup.remote;
+    ckpt_list *before, *after = NULL;
+    int rc = list_run(&before, remote, run->name, 0, &rounds->meter->cancel);
+    if (rc == CKPT_OK)
+        rc = send_run(rounds, run);
+    if (rc == CKPT_OK)
+        rc = list_run(&after, remote, run->name, 0, &rounds->meter->cancel);
+    for (size_t i = 0; rc == CKPT_OK && i < before->checkpoints.count; i++)
+        if (!lists(after, before->checkpoints.items[i].description.summary.id))
+            sync_report(&rounds->syncer, "removed", &before->checkpoints.items[i], 0);
+    ckpt_list_free(before);
+    ckpt_list_free(after);
+    return rc;
+}
+
 static int drain_run(struct drain *drain, const struct drained_run *run)
 {
     struct mirror_setup setup = {.disk = drain->disk,
@@ -144,7 +170,7 @@ static int drain_run(struct drain *drain, const struct drained_run *run)
     mirror_rounds_init(&rounds, &setup, drain->meter);
     rounds.syncer.report = drain->report;
     struct failure result = {0};
-    failure_keep(&result, send_run(&rounds, run));
+    failure_keep(&result, send_and_report_removals(&rounds, run));
     mirror_rounds_free(&rounds);
     char warning[ERROR_MESSAGE_SIZE];
     while (ckpt_store_next_warning(setup.remote, warning, sizeof warning))

@@ -324,18 +324,12 @@ static int lead_round(struct mirror_rounds *rounds)
 
 /* ---- The other ranks ---- */
 
-static int look_at_number(void *arg, struct state *state)
-{
-    *(uint64_t *)arg = state->number;
-    return CKPT_OK;
-}
-
 /* It judges as rank 0 does, by the policy that rank 0 has stored in the mirror. */
 static int find_work(bool *any, struct mirror_rounds *rounds, uint64_t *seen_number)
 {
     const cancel_flag *cancel = &rounds->meter->cancel;
     uint64_t number;
-    TRY(log_look_from(&rounds->setup.remote->log, 0, look_at_number, &number, cancel));
+    TRY(log_last_read(&number, &rounds->setup.remote->log, cancel));
     if (number != *seen_number) {
         TRY(log_read_on(&rounds->setup.history->log, cancel));
         TRY(mirror_backlog_look(&rounds->backlog, cancel));

@@ -118,7 +118,9 @@ static int drop_runs_removed_there(struct store_sync *sync)
             TRY(run_identity_is_erased(&is_erased, copier->from, selected->run, copier->to,
                                        name_there(sync, selected)));
         if (is_erased)
-            store_warn(copier->to, "%s has removed run \"%s\": name it to bring it back",
+            store_warn(copier->to,
+                       "%s has removed run \"%s\": name it to bring it back, with --as if its name "
+                       "is in use again",
                        store_address(copier->to), selected->run);
         else
             sync->selection.items[kept++] = *selected;

@@ -1,5 +1,6 @@
 """Patterns in place of a run's name, and the best checkpoint across runs."""
 
+import chunkpoint
 import pytest
 
 
@@ -34,8 +35,9 @@ def test_a_pattern_that_matches_nothing_lists_what_exists(cli, store, sweep):
     assert "(metrics: loss)" in cli.fails("show", store, "s/*@best:los:min")
 
 
-def test_a_runs_own_name_is_never_a_pattern(cli, store, add, sweep):
-    add("s/[ab]@7", loss=9)
+def test_a_runs_own_name_is_never_a_pattern(cli, store, sweep):
+    with chunkpoint.open(store, "s/[ab]") as run:
+        run.save(7, {"step": 7}, {"loss": 9})
     assert sweep("s/[ab]") == ["s/[ab]@7"]
     assert best(cli, store, "s/[ab]@best:loss:min") == "s/[ab]@7"
 

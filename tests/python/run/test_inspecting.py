@@ -138,7 +138,7 @@ def test_notes_survive_a_resume_and_a_sync_and_show_in_sql(store, tmp_path):
     state = {f"w{n:02}": np.full(50_000, math.nan if n else 0, np.float32) for n in range(12)}
     save(store, {"w00": state["w00"]}, state).close()
     with chunkpoint.open(store, "run") as run:
-        run.resume(state)
+        run.resume(state, 2)
         run.save(3, state)
     with chunkpoint.Store(store) as opened:
         opened.sync(tmp_path / "copy")
@@ -169,6 +169,34 @@ def test_the_last_checkpoint_before_nan_stays_as_a_fallback(store, counts, kept)
         reasons = {row["step"]: row["kept_by"] for row in opened.prune(dry_run=True)}
     assert list(reasons) == kept
     assert all(reasons[step] == "fallback: last before tensors turned NaN" for step in kept[:-1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_resume_warns_of_nan_that_an_earlier_checkpoint_lacks(store):
+    def state(*values):
+        return {f"w{n}": np.array([value]) for n, value in enumerate((math.nan, *values))}
+
+    save(store, state(1.0, 1.0), state(2.0, 2.0)).close()
+    with chunkpoint.open(store, "run") as run:
+        run.resume(state(0.0, 0.0))
+        run.save(3, state(math.nan, 3.0))
+        run.save(4, state(math.nan, math.nan))
+        with pytest.warns(chunkpoint.CheckpointWarning, match="NaN: 3, and at step 2: 1"):
+            assert run.resume(state(0.0, 0.0)).step == 4
+        run.resume(state(0.0, 0.0), 3)
+
+
+def test_a_fork_starts_from_the_best_of_a_sweep(store):
+    for name, loss in [("sweep/a", 2), ("sweep/b", 1), ("other", 0)]:
+        with chunkpoint.open(store, name, keep_best=("loss", "min", 1)) as run:
+            run.save(1, {"w": np.full(2, loss)}, {"loss": loss})
+    with chunkpoint.open(store, "sweep/fork") as run:
+        assert run.load("sweep/*@best:loss:max", as_numpy=True)["w"].tolist() == [2, 2]
+        assert run.resume(state := {"w": np.full(2, 9)}, start_from="sweep/*@best").run == "sweep/b"
+        assert state["w"].tolist() == [1, 1]
+        run.save(2, state)
+    with chunkpoint.Store(store) as opened:
+        assert opened.checkpoint("sweep/fork").parent == opened.checkpoint("sweep/b").id
 
 
 def test_lineage_follows_forks_both_ways(store):

@@ -107,6 +107,74 @@ def test_a_mirrored_run_says_where_it_is_to_go(store, tmp_path):
         assert [each.step for each in mirror.checkpoints(removed=True)] == [1]
 
 
+@pytest.mark.parametrize("is_mount_point", [False, True])
+def test_nothing_is_removed_everywhere_while_the_mirror_is_away(store, tmp_path, is_mount_point):
+    train(store, "run", mirror=(mirror := tmp_path / "mirror"))
+    mirror.rename(tmp_path / "unmounted")
+    if is_mount_point:
+        mirror.mkdir()
+    with chunkpoint.Store(store) as opened:
+        for remove, what in [(opened.remove_run, "run"), (opened.remove, "run@1")]:
+            with pytest.raises(chunkpoint.StorageError, match="is not there: mount it"):
+                remove(what, everywhere=True)
+        assert len(opened.checkpoints()) == 3
+    assert files(mirror) == {}
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_job_of_a_removed_run_changes_neither_it_nor_its_namesake(store, has_saved):
+    train(store, "run", 1)
+    state = {"w": weights(0)}
+    with chunkpoint.open(store, "run") as old, chunkpoint.Store(store) as opened:
+        old.resume(state)
+        if has_saved:
+            old.save(2, state, blocking=True)
+        opened.remove_run("run")
+        with pytest.raises(chunkpoint.ConflictError, match="removed meanwhile"):
+            old.save(3, state, blocking=True)
+        assert opened.runs() == []
+        train(store, "run", 1)
+        with pytest.raises(chunkpoint.ConflictError, match="removed meanwhile"):
+            old.log_metrics(1, {"stale": 9})
+        with pytest.raises(chunkpoint.ConflictError, match="removed meanwhile"):
+            old.attach(1, __file__)
+        assert opened.checkpoint("run@1").metrics == {"loss": 1}
+
+
+def test_a_run_that_was_removed_only_locally_goes_on_from_its_mirror(store, tmp_path):
+    train(store, "run", mirror=tmp_path / "mirror")
+    state = {"w": weights(0)}
+    with chunkpoint.open(store, "run", mirror=tmp_path / "mirror") as run:
+        with chunkpoint.Store(store) as opened:
+            opened.remove_run("run", local_only=True)
+        with pytest.raises(chunkpoint.ExistsError, match="at step 3 already in its mirror"):
+            run.save(1, state, blocking=True)
+        assert run.resume(state).step == 3
+        run.save(4, state, blocking=True)
+        run.log_metrics(4, {"loss": 0})
+
+
+def test_removing_a_run_twice_does_not_take_its_name_for_a_pattern(store):
+    train(store, "lr[1]", 1)
+    train(store, "lr1", 1)
+    with chunkpoint.Store(store) as opened:
+        opened.remove_run("lr[1]")
+        with pytest.raises(chunkpoint.NotFoundError, match="removed already"):
+            opened.remove_run("lr[1]")
+        assert opened.runs() == ["lr1"]
+
+
+def test_a_drain_lists_what_the_mirrors_policy_removes(store, tmp_path):
+    train(store, "run", 1, keep_last=1, mirror=tmp_path / "mirror")
+    with chunkpoint.open(store, "run") as run:
+        run.resume(state := {"w": weights(0)})
+        run.save(2, state)
+    with chunkpoint.Store(store) as opened:
+        for dry_run in (True, False):
+            rows = [(row["action"], row["step"]) for row in opened.drain(dry_run=dry_run)]
+            assert rows == [("copied", 2), ("removed", 1)]
+
+
 def test_a_sync_brings_back_a_removed_run_only_by_its_name(store, tmp_path):
     train(store, "s/a", keep_last=1)
     train(store, "s/b")
