@@ -242,6 +242,14 @@ static void report_unknown_outcome(struct failure *cause)
     failure_keep(cause, CKPT_EUNKNOWN);
 }
 
+/* After a save that failed, or that took another's place. What this leaves, `gc` deletes. */
+static void sweep_metadata(struct transaction *transaction)
+{
+    if (transaction->may_have_metadata)
+        metadata_sweep(&(struct deleted_objects){0}, transaction->store,
+                       transaction->request.description.run, NULL);
+}
+
 /* An abort competes with a commit that may still be on its way, and the log takes only one. */
 static void abort_save(struct transaction *transaction, struct failure *cause)
 {
@@ -279,9 +287,7 @@ static void abort_save(struct transaction *transaction, struct failure *cause)
         gc_aborted(transaction->store, transaction->request.save, ALL_RANKS);
     else
         gc_ended(transaction->store, transaction->request.save);
-    if (transaction->may_have_metadata)
-        metadata_sweep(&(struct deleted_objects){0}, transaction->store,
-                       transaction->request.description.run, NULL);
+    sweep_metadata(transaction);
 }
 
 int transaction_end(struct transaction *transaction, int status)
@@ -294,6 +300,9 @@ int transaction_end(struct transaction *transaction, int status)
         if (transaction->state != TRANSACTION_UNRESOLVED)
             store_after_change(transaction->store);
     } else if (status == CKPT_OK) {
+        const struct save_request *request = &transaction->request;
+        if (uid_is_set(request->same_step) || uid_is_set(request->replaced_save))
+            sweep_metadata(transaction);
         store_after_change(transaction->store);
     }
     return failure_raise(&cause);

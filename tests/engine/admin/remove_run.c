@@ -38,7 +38,7 @@ Test(remove_run, a_job_of_the_removed_run_saves_no_more_and_a_new_one_starts_afr
     take_snapshot(store);
     reopen(&store, "store");
     expect_text(runs_of(store), "");
-    expect_error(remove_run(store, "run", 0), CKPT_ENOTFOUND, "runs: none");
+    expect_error(remove_run(store, "run", 0), CKPT_ENOTFOUND, "removed already");
 
     save_steps(store, "run", 1, 3);
     expect_text(fixture_steps(store, "run"), "1 2 3");

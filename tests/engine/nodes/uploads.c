@@ -235,7 +235,7 @@ Test(node_uploads, nodes_drain_in_any_order_and_the_last_commits_in_the_dead_job
     cr_assert_str_eq(drained('c'), "delivered|3; delivered|2");
     cr_assert_eq(fixture_objects("mirror", "/pack-").bytes, packs);
     cr_assert_str_eq(mirror_steps(), "1");
-    cr_assert_str_eq(drained('b'), "copied|3; copied|2");
+    cr_assert_str_eq(drained('b'), "copied|3; copied|2; removed|1");
     cr_assert_str_eq(drained('a'), "");
     expect_in_mirror("run", 3);
     expect_in_mirror("run@best", 2);
@@ -271,7 +271,7 @@ Test(node_uploads, a_node_that_joined_while_the_mirror_was_down_delivers_its_sha
 Test(node_uploads, a_drain_of_a_shared_disk_sends_it_all)
 {
     leave_a_dead_job("ss");
-    cr_assert_str_eq(drained('s'), "copied|3; copied|2");
+    cr_assert_str_eq(drained('s'), "copied|3; copied|2; removed|1");
     expect_in_mirror("run", 3);
 }
 
@@ -293,7 +293,7 @@ Test(node_uploads, what_a_node_has_delivered_is_held_for_a_week)
     collect_after_days(8);
     cr_assert_eq(fixture_objects("mirror", "/pack-").bytes, before);
     cr_assert_str_eq(drained('b'), "delivered|3; delivered|2");
-    cr_assert_str_eq(drained('a'), "copied|3; copied|2");
+    cr_assert_str_eq(drained('a'), "copied|3; copied|2; removed|1");
 }
 
 Test(node_uploads, a_share_that_a_lost_node_had_delivered_completes_a_resume_and_then_the_mirror)

@@ -2,11 +2,14 @@
 
 A page's snippets run in order, in one folder and one namespace. The function named after the page
 makes the files and names that its text takes for granted, yields them, and then checks the outcome.
+A snippet with a title is not run, but written to the file of that name.
 """
 
+import ast
 import os
 import re
 import subprocess
+import sys
 import textwrap
 import types
 from pathlib import Path
@@ -19,7 +22,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from gloo_ranks import run
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support.hub_server import Hub
 from torch import nn
 from tracked import mlflow_curves, tensorboard_curves, wandb_curves
@@ -30,7 +33,7 @@ BUILD = ROOT / "build"
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # The snippets of this one build and test the project, so only its links are followed.
 LINKED = PAGES | {"CONTRIBUTING": ROOT / "CONTRIBUTING.md"}
-FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^( *)```(.*?)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 # Shell snippets that build, install or test the project, and that other tests or CI itself run.
 FOR_THE_CHECKOUT = re.compile(r"(\w+=\S+ )?(tools/|tests/|build/|sudo )")
 
@@ -68,6 +71,23 @@ def test_the_readme_lists_every_page_and_the_code_names_no_other():
     assert set(named) <= PAGES.keys()
 
 
+def source_texts():
+    """The product's string literals, with those that the compiler joins joined."""
+    for folder in ("backends", "base", "catalog", "engine", "tools/cli"):
+        for path in (ROOT / folder).rglob("*.c"):
+            yield re.sub(r'"\s+"', "", path.read_text())
+    for path in (ROOT / "tools/python").rglob("*.py"):
+        yield ast.unparse(ast.parse(path.read_text()))
+
+
+def test_every_message_that_troubleshooting_quotes_is_one_of_the_products():
+    source = "\n".join(source_texts())
+    cells = re.findall(r"^\| (`.*?) \|", prose(PAGES["troubleshooting"]), re.MULTILINE)
+    quoted = [text for cell in cells for text in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 40
+    assert [part for text in quoted for part in text.split("…") if part not in source] == []
+
+
 def steps_of(store, name):
     with chunkpoint.open(store, name, group=False, read_only=True) as opened:
         return [each.step for each in opened.checkpoints()]
@@ -100,6 +120,15 @@ def readme():
     yield training() | {"steps": 2000, "train_one_step": lambda: 0.5}
     assert steps_of("ckpts", "sft") == [1000, 1500, 2000]
     assert Path("model/model.safetensors").exists() and Path("report.html").exists()
+
+
+def tutorial():
+    yield (names := {})
+    with chunkpoint.Store("ckpts") as opened, chunkpoint.Store("backup") as backup:
+        assert opened.runs() == backup.runs() == ["sweep/fast", "sweep/medium", "sweep/slow"]
+        assert opened.checkpoint("sweep/*@best").tags == ["winner"]
+    assert torch.equal(load_file("winner.safetensors")["0.weight"], names["model"][0].weight)
+    assert "Entries that differ: 0 of" in Path("printed").read_text()
 
 
 def python():
@@ -329,6 +358,8 @@ def follow(rank, page, folder, environment):
     os.environ.update(environment)
     context = globals()[page.lower().replace("-", "_")]()
     names = next(context)
+    for name, text in re.findall(r'title="(.*?)"\n(.*?)^```', PAGES[page].read_text(), re.M | re.S):
+        Path(name).write_text(text)
     for language, printed in snippets(page, "python", "sh"):
         code = printed.replace("s3://team", environment["TEAM"])
         code = code.replace("-g team", f"-g {os.getgid()}").replace(" /data/", " data/")
@@ -337,6 +368,8 @@ def follow(rank, page, folder, environment):
         else:
             done = subprocess.run(["bash", "-exc", code], capture_output=True, check=False)
             assert done.returncode == 0, done.stderr.decode()
+            with Path("printed").open("ab") as printed:
+                printed.write(done.stdout)
     next(context, None)
 
 
@@ -356,7 +389,7 @@ def test_the_python_and_shell_snippets_run(page, hub_url, tmp_path, request):
     needs_s3 = any("s3://" in code for _, code in snippets(page, "python", "sh"))
     environment = {
         "TEAM": request.getfixturevalue("s3_store") if needs_s3 else "",
-        "PATH": f"{BUILD}{os.pathsep}{os.environ['PATH']}",
+        "PATH": os.pathsep.join([str(BUILD), os.path.dirname(sys.executable), os.environ["PATH"]]),
         "HF_ENDPOINT": hub_url,
         "HF_HOME": str(tmp_path / "cache/huggingface"),
         "HF_HUB_CACHE": str(tmp_path / "cache/huggingface/hub"),

@@ -95,6 +95,8 @@ def test_a_model_given_at_the_wrong_depth_is_told_what_there_is(run):
     run.save(1, {"model": mlp()})
     with pytest.raises(MismatchError, match=r"lacks 0\.weight.*it has model"):
         run.load(into=mlp())
+    with pytest.raises(MismatchError, match=r"lacks model\.net\.0.*it has model\.0\.weight"):
+        run.load(into={"model": {"net": mlp()}})
 
 
 def test_loads_cast_to_the_destination_and_respect_its_strides(run):

@@ -89,7 +89,10 @@ def _check(restore: Restore, ranks: Ranks, unexpected: list[str]) -> None:
     if strict and restore.missing:
         problems.append(f"it lacks {some(restore.missing)}")
         if not restore.used:
-            problems.append(f"it has {some(list(restore.root.children()))}")
+            parts = restore.root.children()
+            meant = parts.get(restore.missing[0].partition(".")[0])
+            names = [node.name for node in meant.walk() if node.is_leaf] if meant else list(parts)
+            problems.append(f"it has {some(names)}")
     if strict and unexpected:
         problems.append(f"the state has no place for {some(unexpected)}")
     if strict and (restore.missing or unexpected):
