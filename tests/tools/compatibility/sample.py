@@ -44,6 +44,16 @@ def sharded_tensors():
     return {"rows": values((31, 40), 3), "columns": values((20, 51), 4), "flat": values((7, 9), 5)}
 
 
+def drifting_weights(step):
+    """bfloat16 of few exponents, as trained weights are, of which a step changes one in 97."""
+    import torch
+
+    weights = torch.from_numpy(values((300, 256), 6) * values((300, 256), 7)).bfloat16()
+    for each in range(step):
+        weights.view(torch.int16).view(-1)[each::97] += 1
+    return {"w": weights}
+
+
 def trained_layer(torch):
     layer = torch.nn.Linear(4, 3)
     return {"model": layer, "optim": torch.optim.SGD(layer.parameters(), lr=0.5, momentum=0.5)}
@@ -70,6 +80,24 @@ def save_shards(rank, store):
         store if rank == 0 else store.with_name("unseen"), "gathered", gather=True
     ) as run:
         run.save(1, state)
+    with chunkpoint.open(store.with_name(f"node-{rank}"), "spread", node_local=True) as run:
+        run.save(1, state)
+
+
+def write_since_format_2(store):
+    import chunkpoint
+
+    with chunkpoint.open(store, "deltas", deltas=True, keep_last=2) as run:
+        for step in range(1, 5):
+            run.save(step, drifting_weights(step))
+    with chunkpoint.open(store, "diverged", keep_last=1, mirror=store.with_name("mirror")) as run:
+        for step, value in enumerate([1, 2, math.nan, math.nan], 1):
+            run.save(step, {"w": np.array([value, step], np.float32)}).wait()
+    for step in (7, 1):
+        with chunkpoint.open(store, "reused") as run, chunkpoint.Store(store) as opened:
+            run.save(step, {"step": step}, metadata={"step": step}).wait()
+            if step == 7:
+                opened.remove_run("reused")
 
 
 def write(command, store):
@@ -93,6 +121,7 @@ def write(command, store):
             run.wait()
             if step == 3:
                 run.attach(3, folder / "config.json")
+    write_since_format_2(store)
     with chunkpoint.open(store, "uncompressed", compress=False) as run:
         run.save(1, {"weight": values((30, 100), 9)}).wait()
         while not list(store.glob("snapshots/*")):
@@ -123,4 +152,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write(given.command, Path(scratch, "store"))
         with tarfile.open(given.archive, "x:gz") as archive:
-            archive.add(Path(scratch, "store"), "store", filter=without_owner)
+            for name in ("store", "mirror", "node-0", "node-1"):
+                archive.add(Path(scratch, name), name, filter=without_owner)

@@ -29,10 +29,10 @@ def loaded(store, name, ref="latest"):
         return run.load(ref, as_numpy=True)
 
 
-def test_every_earlier_format_has_a_sample():
+def test_every_format_has_a_sample():
     header = (sample.ROOT / "engine/object/envelope.h").read_text()
     version = int(re.search(r"FORMAT_VERSION =\s+(\d+)", header)[1])
-    assert {f"format-{each}.tar.gz" for each in range(1, version)} <= {p.name for p in SAMPLES}
+    assert {f"format-{each + 1}.tar.gz" for each in range(version)} == {p.name for p in SAMPLES}
 
 
 def test_the_sample_of_a_new_version_can_be_written(cli, tmp_path):
@@ -57,6 +57,24 @@ def test_every_value_comes_back(old, cli):
     for parameter in state["model"].parameters():
         assert (parameter == 1.5).all()
         assert (state["optim"].state[parameter]["momentum_buffer"] == 1).all()
+
+
+@pytest.mark.parametrize("old", SAMPLES[1:], indirect=True, ids=lambda path: path.name)
+def test_deltas_notes_removals_and_shares_come_back(old, cli):
+    with chunkpoint.open(old, "deltas") as run:
+        for step in (3, 4):
+            assert torch.equal(run.load(step)["w"], sample.drifting_weights(step)["w"])
+        assert run.checkpoint(4).new_bytes < run.checkpoint(4).logical_bytes / 20
+    for store in (old, old.with_name("mirror")):
+        notes = "SELECT step, nan_count FROM checkpoints WHERE run = 'diverged' AND state = 'live'"
+        assert {tuple(row.values()) for row in cli.json("sql", store, notes)} == {(2, 0), (4, 1)}
+    assert "is mirrored to" in cli.fails("rm", old, "diverged@4")
+    [reused] = cli.json("ls", old, "reused", "--all")
+    assert reused["metadata"] == {"step": 1}
+    for node in ("node-0", "node-1"):
+        cli("drain", old.with_name(node), "--to", old.with_name("whole"))
+    whole = loaded(old.with_name("whole"), "spread")
+    np.testing.assert_equal(whole, {**sample.sharded_tensors(), "cursor": [10, 11]})
 
 
 def test_files_come_back(old, cli, tmp_path):
