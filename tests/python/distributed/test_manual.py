@@ -368,8 +368,8 @@ def follow(rank, page, folder, environment):
         else:
             done = subprocess.run(["bash", "-exc", code], capture_output=True, check=False)
             assert done.returncode == 0, done.stderr.decode()
-            with Path("printed").open("ab") as printed:
-                printed.write(done.stdout)
+            with Path("printed").open("ab") as output:
+                output.write(done.stdout)
     next(context, None)
 
 

@@ -192,7 +192,8 @@ def test_a_fork_starts_from_the_best_of_a_sweep(store):
             run.save(1, {"w": np.full(2, loss)}, {"loss": loss})
     with chunkpoint.open(store, "sweep/fork") as run:
         assert run.load("sweep/*@best:loss:max", as_numpy=True)["w"].tolist() == [2, 2]
-        assert run.resume(state := {"w": np.full(2, 9)}, start_from="sweep/*@best").run == "sweep/b"
+        state = {"w": np.full(2, 9)}
+        assert run.resume(state, start_from="sweep/*@best").run == "sweep/b"
         assert state["w"].tolist() == [1, 1]
         run.save(2, state)
     with chunkpoint.Store(store) as opened:
