@@ -10,17 +10,21 @@ option(CHUNKPOINT_WERROR "Treat warnings as errors" OFF)
 option(CHUNKPOINT_GPU "Build the GPU module, if the CUDA toolkit and NCCL are found" ON)
 set(CHUNKPOINT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
-if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
-  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
-endif()
-
-include(GNUInstallDirs)
 include(cmake/Flags.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
 include(cmake/Gpu.cmake)
-include(cmake/Install.cmake)
 
+# Another project's add_subdirectory gets the library alone.
+if(NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  return()
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
+endif()
+include(GNUInstallDirs)
+include(cmake/Install.cmake)
 add_subdirectory(tools/cli)
 add_subdirectory(tools/examples)
 add_subdirectory(tools/bench)

@@ -5,7 +5,17 @@ if(NOT CHUNKPOINT_GPU)
   return()
 endif()
 
-find_package(CUDAToolkit 12 QUIET)
+# A conda environment may have the headers without nvcc, by which CMake knows a toolkit.
+set(conda_cuda "$ENV{CONDA_PREFIX}/targets/${CMAKE_SYSTEM_PROCESSOR}-linux")
+string(REPLACE "aarch64-linux" "sbsa-linux" conda_cuda "${conda_cuda}")
+if(EXISTS "${conda_cuda}/include/crt/host_defines.h"
+   AND EXISTS "${conda_cuda}/include/cuda_runtime_api.h" AND NOT CHUNKPOINT_TESTS)
+  set(CUDAToolkit_FOUND TRUE)
+  set(CUDAToolkit_INCLUDE_DIRS "${conda_cuda}/include" "$ENV{CONDA_PREFIX}/include")
+  set(CUDAToolkit_LIBRARY_DIR "${conda_cuda}/lib")
+else()
+  find_package(CUDAToolkit 12 QUIET)
+endif()
 find_path(CHUNKPOINT_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT
           PATH_SUFFIXES include)
 if(NOT CUDAToolkit_FOUND OR NOT CHUNKPOINT_NCCL_INCLUDE)

@@ -14,8 +14,19 @@ set_target_properties(chunkpoint_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 target_include_directories(chunkpoint_objects PUBLIC
   "${PROJECT_SOURCE_DIR}" ${CHUNKPOINT_INCLUDE_DIRS})
-target_include_directories(chunkpoint_objects SYSTEM PRIVATE "${CHUNKPOINT_UTHASH}")
 target_link_libraries(chunkpoint_objects PUBLIC ${dependencies})
+
+# See base/xxh3.h. On Arm, the baseline has NEON.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  include(CheckLibraryExists)
+  check_library_exists(xxhash XXH3_128bits_dispatch "${CHUNKPOINT_libxxhash_LIBDIR}"
+                       CHUNKPOINT_XXHASH_DISPATCHES)
+  if(NOT CHUNKPOINT_XXHASH_DISPATCHES)
+    target_compile_definitions(chunkpoint_objects PRIVATE OWN_XXH3_DISPATCH)
+    set_source_files_properties(base/xxh3_avx2.c PROPERTIES COMPILE_OPTIONS -mavx2)
+    set_source_files_properties(base/xxh3_avx512.c PROPERTIES COMPILE_OPTIONS -mavx512f)
+  endif()
+endif()
 
 set(exports "${CMAKE_CURRENT_LIST_DIR}/exports.map")
 add_library(chunkpoint_shared SHARED $<TARGET_OBJECTS:chunkpoint_objects>)

@@ -1,4 +1,5 @@
-# What `pip install` adds to the Python sources: the library beside them, and the command on PATH.
+# What `pip install` adds to the Python sources: the library and the command beside them, and the
+# module that starts the command.
 
 # A wheel holds no symbolic links, so the library goes in once, under its plain name.
 install(PROGRAMS "$<TARGET_FILE:chunkpoint_shared>" RENAME libchunkpoint.so
@@ -6,4 +7,6 @@ install(PROGRAMS "$<TARGET_FILE:chunkpoint_shared>" RENAME libchunkpoint.so
 if(TARGET chunkpoint_gpu)
   install(TARGETS chunkpoint_gpu LIBRARY DESTINATION chunkpoint COMPONENT wheel)
 endif()
-install(TARGETS chunkpoint_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel)
+# Like the library, it keeps the run path by which it finds libraries outside the system's folders.
+install(PROGRAMS "$<TARGET_FILE:chunkpoint_cli>" DESTINATION chunkpoint COMPONENT wheel)
+install(FILES tools/python/_chunkpoint_launcher.py DESTINATION . COMPONENT wheel)

@@ -22,6 +22,7 @@ enum {
 };
 
 struct exchange {
+    const struct http_pool *pool;
     const struct http_request *request;
     struct http_response *response;
     struct curl_slist *headers;
@@ -208,14 +209,42 @@ static int on_rewind(void *arg, curl_off_t offset, int origin)
     return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
 }
 
+static void note_connected(struct exchange *exchange)
+{
+    exchange->response->connected = true;
+    exchange->active_ms = clock_steady_ms();
+}
+
+#if CURL_AT_LEAST_VERSION(7, 80, 0)
 static int on_connected(void *arg, char *remote, char *local, int remote_port, int local_port)
 {
     (void)remote, (void)local, (void)remote_port, (void)local_port;
-    struct exchange *exchange = arg;
-    exchange->response->connected = true;
-    exchange->active_ms = clock_steady_ms();
+    note_connected(arg);
     return CURL_PREREQFUNC_OK;
 }
+
+static void watch_connection(struct exchange *exchange, CURL *easy)
+{
+    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
+    curl_easy_setopt(easy, CURLOPT_PREREQDATA, exchange);
+}
+#else
+/* The trace shows a request's headers once they are sent, and a proxy's CONNECT before them. */
+static int on_trace(CURL *easy, curl_infotype type, char *text, size_t size, void *arg)
+{
+    (void)easy;
+    if (type == CURLINFO_HEADER_OUT && (size < 8 || memcmp(text, "CONNECT ", 8) != 0))
+        note_connected(arg);
+    return 0;
+}
+
+static void watch_connection(struct exchange *exchange, CURL *easy)
+{
+    curl_easy_setopt(easy, CURLOPT_DEBUGFUNCTION, on_trace);
+    curl_easy_setopt(easy, CURLOPT_DEBUGDATA, exchange);
+    curl_easy_setopt(easy, CURLOPT_VERBOSE, 1L);
+}
+#endif
 
 static int add_header(struct exchange *exchange, const char *header)
 {
@@ -261,8 +290,7 @@ static int prepare(struct exchange *exchange, CURL *easy, const char *method)
     curl_easy_setopt(easy, CURLOPT_HTTPHEADER, exchange->headers);
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, exchange->detail);
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_MS);
-    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
-    curl_easy_setopt(easy, CURLOPT_PREREQDATA, exchange);
+    watch_connection(exchange, easy);
     curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(easy, CURLOPT_HEADERDATA, exchange);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
@@ -290,6 +318,9 @@ static int explain(const struct exchange *exchange, CURLcode code)
     case CURLE_PEER_FAILED_VERIFICATION:
         return fail(CKPT_EACCESS, "the server's certificate is not trusted: %s", cause);
     case CURLE_SSL_CACERT_BADFILE:
+        if (!http_pool_has_certificates(exchange->pool))
+            return fail(CKPT_EINVAL, "this system has no certificates to check the server's "
+                                     "against: install its package ca-certificates");
         return fail(CKPT_EINVAL, "the CA bundle is not a PEM file of certificates: %s", cause);
     case CURLE_URL_MALFORMAT:
         return fail(CKPT_EINVAL, "the URL is malformed");
@@ -362,7 +393,7 @@ int http_send(struct http_pool *pool, const struct http_request *request,
     TRY(http_handle_take(&handle, pool));
 
     const char *method = request->method ? request->method : "GET";
-    struct exchange exchange = {.request = request, .response = response};
+    struct exchange exchange = {.pool = pool, .request = request, .response = response};
     int rc = prepare(&exchange, handle->easy, method);
     if (rc == CKPT_OK)
         rc = perform(&exchange, handle, call);

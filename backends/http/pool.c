@@ -10,7 +10,8 @@
 
 struct http_pool {
     pid_t owner;
-    char *ca_bundle;
+    char *ca_bundle;           /* the caller's, or NULL */
+    const char *system_bundle; /* or NULL */
     pthread_mutex_t lock;
     struct http_handle *idle;
 };
@@ -45,6 +46,21 @@ static void start_libcurl(void)
     started = curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
+/* libcurl knows only the path of the system that it was built on, or that of a conda environment,
+ * which lacks the authorities that a site has added. */
+static const char *find_system_bundle(void)
+{
+    static const char *const paths[] = {
+        "/etc/ssl/certs/ca-certificates.crt",                /* Debian, Ubuntu, Arch */
+        "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", /* Red Hat, Fedora, Amazon Linux */
+        "/etc/ssl/ca-bundle.pem",                            /* SUSE */
+        "/etc/ssl/cert.pem"};
+    for (size_t i = 0; i < COUNT_OF(paths); i++)
+        if (access(paths[i], R_OK) == 0)
+            return paths[i];
+    return NULL;
+}
+
 int http_pool_open(struct http_pool **out, const char *ca_bundle)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -61,10 +77,16 @@ int http_pool_open(struct http_pool **out, const char *ca_bundle)
         mem_free(pool);
         return CKPT_ENOMEM;
     }
+    pool->system_bundle = find_system_bundle();
     pool->owner = getpid();
     pthread_mutex_init(&pool->lock, NULL);
     *out = pool;
     return CKPT_OK;
+}
+
+bool http_pool_has_certificates(const struct http_pool *pool)
+{
+    return pool->ca_bundle || pool->system_bundle;
 }
 
 static void handle_free(struct http_handle *handle)
@@ -97,7 +119,7 @@ static curl_socket_t open_socket(void *arg, curlsocktype purpose, struct curl_so
     return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
 }
 
-static bool configure(CURL *easy, const char *ca_bundle)
+static bool configure(CURL *easy, const struct http_pool *pool)
 {
     curl_easy_reset(easy);
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
@@ -109,10 +131,10 @@ static bool configure(CURL *easy, const char *ca_bundle)
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, (long)(256 * KIB));
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, (long)(256 * KIB));
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "chunkpoint");
-    if (!ca_bundle)
-        return true;
-    curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-    return curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle) == CURLE_OK;
+    if (pool->ca_bundle)
+        curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+    const char *bundle = pool->ca_bundle ? pool->ca_bundle : pool->system_bundle;
+    return !bundle || curl_easy_setopt(easy, CURLOPT_CAINFO, bundle) == CURLE_OK;
 }
 
 int http_handle_take(struct http_handle **out, struct http_pool *pool)
@@ -131,7 +153,7 @@ int http_handle_take(struct http_handle **out, struct http_pool *pool)
         handle->easy = curl_easy_init();
         handle->multi = curl_multi_init();
     }
-    if (!handle->easy || !handle->multi || !configure(handle->easy, pool->ca_bundle)) {
+    if (!handle->easy || !handle->multi || !configure(handle->easy, pool)) {
         handle_free(handle);
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
     }

@@ -26,4 +26,7 @@ struct pipe_guard {
 void pipe_guard_enter(struct pipe_guard *guard);
 void pipe_guard_leave(const struct pipe_guard *guard);
 
+/* Whether a file of certificates was given, or found on the system. */
+bool http_pool_has_certificates(const struct http_pool *pool);
+
 #endif

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -71,12 +72,12 @@ def test_the_wheel_serves_every_python_and_bundles_no_other_library(wheel):
     assert "-py3-none-linux_" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     others = {name.split("/", 1)[1] for name in names if not name.endswith(".py")}
-    others -= {"METADATA", "RECORD", "WHEEL"}
+    others -= {"METADATA", "RECORD", "WHEEL", "entry_points.txt"}
     assert {name for name in others if not name.startswith("licenses/")} == {
         "libchunkpoint.so",
         *module,
         "py.typed",
-        "scripts/chunkpoint",
+        "chunkpoint",
     }
 
 
@@ -88,6 +89,30 @@ def test_the_package_and_the_command_work_outside_the_checkout(wheel, environmen
     assert Path(library).is_relative_to(environment)
     assert '"loss"' in output("chunkpoint", "ls", "store", "--json", **clean)
     assert wheel.name.split("-")[1] in output("chunkpoint", "--version", **clean)
+
+
+def test_the_command_finds_its_python_wherever_pip_puts_it(environment, tmp_path):
+    """As with --user, there is no interpreter beside it. Nor is there one on PATH."""
+    command = shutil.copy(environment / "bin/chunkpoint", tmp_path)
+    clean = {"cwd": tmp_path, "env": {"PATH": str(tmp_path), "HOME": str(tmp_path)}}
+    output(environment / "bin/python", "-c", SAVE_AND_LOAD, **clean)
+    export = [command, "export", "store", "demo@7", "state.pt"]
+    done = subprocess.run(export, capture_output=True, text=True, check=False, **clean)
+    assert f"{environment}/bin/python says \"No module named 'torch'\"" in done.stderr
+
+
+def test_the_command_ends_quietly_when_its_reader_has_gone(environment):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([environment / "bin/chunkpoint", "man"], stdout=writer, check=False)
+    os.close(writer)
+    assert done.returncode == -signal.SIGPIPE
+
+
+def test_the_package_works_in_a_python_without_ssl_and_sqlite(environment, tmp_path):
+    hide = "import sys; sys.modules['_ssl'] = sys.modules['_sqlite3'] = None"
+    command = [environment / "bin/python", "-I", "-c", hide + SAVE_AND_LOAD]
+    assert output(*command, cwd=tmp_path).startswith("15.0\n")
 
 
 def test_missing_development_files_are_named_with_their_packages(git_url, tmp_path):

@@ -147,3 +147,47 @@ def test_the_man_page_is_installed(prefix):
 def test_the_installed_command_runs(prefix, libdir):
     [version] = pkg_config(libdir, "--modversion")
     assert version in run(prefix / "bin/chunkpoint", "--version")
+
+
+def test_add_subdirectory_adds_the_library_alone_and_leaves_the_parent_as_it_was(tmp_path):
+    (tmp_path / "main.c").write_text(PROGRAM)
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.18)
+        project(outside VERSION 1 LANGUAGES C)
+        if(EMBED)
+          add_subdirectory("{ROOT}" chunkpoint)
+          add_executable(main main.c)
+          target_link_libraries(main chunkpoint::chunkpoint)
+        endif()
+    """)
+    out = tmp_path / "out"
+
+    def settings(embed):
+        run("cmake", "-S", tmp_path, "-B", out, "-GNinja", f"-DEMBED={embed}")
+        lines = (out / "CMakeCache.txt").read_text().splitlines()
+        return {line for line in lines if re.match(r"(CMAKE|BUILD)_\w+:(?!INTERNAL)", line)}
+
+    assert settings("OFF") == settings("ON")
+    assert not (out / "compile_commands.json").exists()
+    commands = run("ninja", "-C", out, "-t", "commands").splitlines()
+    folders = set(re.findall(rf" -c {re.escape(str(ROOT))}/(\w+)/", "\n".join(commands)))
+    assert folders == {"backends", "base", "catalog", "engine"}
+    [own] = [command for command in commands if command.endswith("/main.c")]
+    assert not re.search(r" -(W|D|std)", own)
+    run("ninja", "-C", out, "CMakeFiles/main.dir/main.c.o")
+    run("cmake", "--install", out, "--prefix", tmp_path / "prefix")
+    assert not (tmp_path / "prefix").exists()
+
+
+def test_each_library_older_than_the_manual_says_is_refused_by_name(tmp_path):
+    manual = (ROOT / "docs/install.md").read_text()
+    least = dict(re.findall(r"^\| .* \| `(\w+)` \| ([\d.]+) \|", manual, re.MULTILINE))
+    assert len(least) == 7
+    for module in least:
+        (tmp_path / f"{module}.pc").write_text(f"Name: {module}\nDescription: old\nVersion: 0.7\n")
+    configure = ["cmake", "-S", ROOT, "-B", tmp_path / "out", "-GNinja", "-DCHUNKPOINT_GPU=OFF"]
+    env = os.environ | {"PKG_CONFIG_PATH": str(tmp_path)}
+    done = subprocess.run(configure, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode != 0
+    assert dict(re.findall(r"(\w+) (\S+) or later, and found 0\.7\n", done.stderr)) == least
+    run(*configure)  # once they have been replaced

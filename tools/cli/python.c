@@ -23,8 +23,8 @@ enum {
 };
 
 #define HOW_TO_INSTALL                                                                           \
-    "run \"pip install '.[torch]'\" in Chunkpoint's source folder, or set CHUNKPOINT_PYTHON to " \
-    "an interpreter that has the package"
+    "\"pip install\" torch and Chunkpoint's wheel or source folder, or set CHUNKPOINT_PYTHON to " \
+    "an interpreter that has both"
 
 /* The current folder leaves the module path first: it may be a downloaded model with a torch.py. */
 static const char bootstrap[] = "import sys\n"

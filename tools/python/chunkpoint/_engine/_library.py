@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import operator
@@ -466,10 +467,11 @@ def _find() -> Path:
 
 
 def _load() -> ctypes.CDLL:
-    # Python's own OpenSSL and SQLite come first, so that the process has one copy of each. A second
-    # SQLite would drop the first one's file locks.
+    # A library that was built from source shares the names of OpenSSL and SQLite with Python, whose
+    # own versions must be the ones that are loaded.
     for name in ("ssl", "hashlib", "sqlite3"):
-        importlib.import_module(name)
+        with contextlib.suppress(ImportError):  # Python may have been built without them
+            importlib.import_module(name)
     try:
         library = ctypes.CDLL(str(_find()))
     except OSError as cause:
