@@ -57,19 +57,17 @@ def exports(library: Path, nm: Path) -> set[str]:
 
 
 def relink(binary: Path, private: dict[str, str], symbols: str, run_path: str) -> None:
+    output("patchelf", "--force-rpath", "--set-rpath", run_path, binary)
     for name in sorted(private.keys() & needs(binary)):
         output("patchelf", "--replace-needed", name, private[name], binary)
     output("patchelf", "--rename-dynamic-symbols", symbols, binary)
-    output("patchelf", "--remove-rpath", binary)
-    # Unlike DT_RUNPATH, DT_RPATH comes before LD_LIBRARY_PATH.
-    output("patchelf", "--force-rpath", "--set-rpath", run_path, binary)
 
 
 def copy_notices(names: set[str], folder: Path) -> None:
     files = {f"lib/{name}" for name in names}
     for record in sorted(PREFIX.glob("conda-meta/*.json")):
         package = json.loads(record.read_text())
-        if files.isdisjoint(package["files"]):
+        if files.isdisjoint(package["files"]) or package["license"] == "blessing":  # public domain
             continue
         notices = Path(package["link"]["source"]) / "info/licenses"
         if not notices.is_dir():

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import venv
@@ -99,14 +98,6 @@ def test_the_command_finds_its_python_wherever_pip_puts_it(environment, tmp_path
     export = [command, "export", "store", "demo@7", "state.pt"]
     done = subprocess.run(export, capture_output=True, text=True, check=False, **clean)
     assert f"{environment}/bin/python says \"No module named 'torch'\"" in done.stderr
-
-
-def test_the_command_ends_quietly_when_its_reader_has_gone(environment):
-    reader, writer = os.pipe()
-    os.close(reader)
-    done = subprocess.run([environment / "bin/chunkpoint", "man"], stdout=writer, check=False)
-    os.close(writer)
-    assert done.returncode == -signal.SIGPIPE
 
 
 def test_the_package_works_in_a_python_without_ssl_and_sqlite(environment, tmp_path):

@@ -2,13 +2,10 @@
 and lies outside the package so as not to wait for NumPy."""
 
 import os
-import signal
 import sys
 
 
 def main() -> None:
     if not os.environ.get("CHUNKPOINT_PYTHON"):
         os.environ["CHUNKPOINT_PYTHON"] = sys.executable
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which exec would keep
-        signal.signal(number, signal.SIG_DFL)
     os.execv(os.path.join(os.path.dirname(__file__), "chunkpoint", "chunkpoint"), sys.argv)
