@@ -2,7 +2,7 @@
 
 # The CMake package and the pkg-config file pass this list on to whoever links statically.
 set(CHUNKPOINT_MODULES libcrypto libxxhash libzstd sqlite3 jansson libcurl expat)
-set(least_versions 1.1.1 0.8.0 1.4.4 3.26.0 2.14 7.76.0 2.2.5)
+set(least_versions 1.1.1 0.8.1 1.4.4 3.26.0 2.13 7.76.0 2.2.5)
 set(debian_packages libssl-dev libxxhash-dev libzstd-dev libsqlite3-dev libjansson-dev
                     libcurl4-openssl-dev libexpat1-dev)
 set(without_root "Without root, or for newer libraries:\n  conda env create -f environment.yml\n")
