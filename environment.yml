@@ -5,6 +5,7 @@ dependencies:
   - python
   - numpy
   - pip
+  - binutils
   - c-compiler
   - cmake
   - ninja

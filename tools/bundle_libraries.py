@@ -1,4 +1,4 @@
-"""Makes an unpacked wheel stand alone. tools/wheel runs this in the conda environment that built it.
+"""Makes an unpacked wheel stand alone. tools/wheel runs this in its conda environment.
 
 The environment's libraries go into the wheel, with their licence notices. Their files and all
 their symbols get new names. Otherwise the loader would bind them to any OpenSSL or SQLite that the

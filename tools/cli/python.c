@@ -22,7 +22,7 @@ enum {
     CANNOT_START = 127
 };
 
-#define HOW_TO_INSTALL                                                                           \
+#define HOW_TO_INSTALL                                                                            \
     "\"pip install\" torch and Chunkpoint's wheel or source folder, or set CHUNKPOINT_PYTHON to " \
     "an interpreter that has both"
 
