@@ -9,4 +9,4 @@ if(TARGET chunkpoint_gpu)
 endif()
 # Like the library, it keeps the run path by which it finds libraries outside the system's folders.
 install(PROGRAMS "$<TARGET_FILE:chunkpoint_cli>" DESTINATION chunkpoint COMPONENT wheel)
-install(FILES tools/python/_chunkpoint_launcher.py DESTINATION . COMPONENT wheel)
+install(FILES tools/cli/_chunkpoint_launcher.py DESTINATION . COMPONENT wheel)
