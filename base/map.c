@@ -1,43 +1,76 @@
+/* Open addressing with linear probing, in a table that is at most half full. */
 #include "base/map.h"
 
+#include <string.h>
 #include <xxhash.h>
 
-#define HASH_NONFATAL_OOM 1
-#define HASH_FUNCTION(key, size, hash) ((hash) = (unsigned)XXH3_64bits(key, size))
-#define uthash_malloc(size) mem_resize(NULL, size)
-#define uthash_free(memory, size) mem_free(memory)
-#include <uthash.h>
+enum {
+    FIRST_CAPACITY = 16
+};
 
 struct map_node {
-    UT_hash_handle hh;
+    uint64_t hash;
     const void *value;
+    size_t key_size;
     uint8_t key[];
 };
 
-static struct map_node *find(const struct map *table, const void *key, size_t key_size)
+/* The slot that holds the key, or else the empty one where it belongs. */
+static struct map_node **find(const struct map *table, uint64_t hash, const void *key,
+                              size_t key_size)
 {
-    struct map_node *node;
-    HASH_FIND(hh, table->nodes, key, key_size, node);
-    return node;
+    for (size_t i = hash;; i++) {
+        struct map_node **slot = &table->nodes[i & (table->capacity - 1)], *node = *slot;
+        if (!node || (node->hash == hash && node->key_size == key_size &&
+                      memcmp(node->key, key, key_size) == 0))
+            return slot;
+    }
+}
+
+static struct map_node *node_of(const struct map *table, uint64_t hash, const void *key,
+                                size_t key_size)
+{
+    return table->nodes ? *find(table, hash, key, key_size) : NULL;
+}
+
+static int grow(struct map *table)
+{
+    struct map larger = {.capacity = table->nodes ? 2 * table->capacity : FIRST_CAPACITY};
+    larger.nodes = mem_alloc(larger.capacity, sizeof(struct map_node *));
+    if (!larger.nodes)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; table->nodes && i < table->capacity; i++) {
+        struct map_node *node = table->nodes[i];
+        if (node)
+            *find(&larger, node->hash, node->key, node->key_size) = node;
+    }
+    mem_free(table->nodes);
+    table->nodes = larger.nodes;
+    table->capacity = larger.capacity;
+    return CKPT_OK;
 }
 
 void *map_get(const struct map *table, const void *key, size_t key_size)
 {
-    struct map_node *node = find(table, key, key_size);
+    struct map_node *node = node_of(table, XXH3_64bits(key, key_size), key, key_size);
     return node ? (void *)node->value : NULL;
 }
 
 int map_put(struct map *table, const void *key, size_t key_size, const void *value)
 {
-    struct map_node *node = find(table, key, key_size);
+    uint64_t hash = XXH3_64bits(key, key_size);
+    struct map_node *node = node_of(table, hash, key, key_size);
     if (!node) {
         node = arena_alloc(&table->arena, 1, sizeof *node + key_size);
         if (!node)
             return CKPT_ENOMEM;
+        if (!table->nodes || table->count == table->capacity / 2)
+            TRY(grow(table));
+        node->hash = hash;
+        node->key_size = key_size;
         memcpy(node->key, key, key_size);
-        HASH_ADD_KEYPTR(hh, table->nodes, node->key, key_size, node);
-        if (!node->hh.tbl)
-            return CKPT_ENOMEM;
+        *find(table, hash, key, key_size) = node;
+        table->count++;
     }
     node->value = value;
     return CKPT_OK;
@@ -50,6 +83,7 @@ int map_mark(struct map *table, const void *key, size_t key_size)
 
 void map_free(struct map *table)
 {
-    HASH_CLEAR(hh, table->nodes);
+    mem_free(table->nodes);
     arena_free(&table->arena);
+    *table = (struct map){0};
 }

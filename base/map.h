@@ -5,7 +5,8 @@
 #include "base/memory.h"
 
 struct map {
-    struct map_node *nodes;
+    struct map_node **nodes; /* NULL while the map is empty */
+    size_t count, capacity;
     struct arena arena;
 };
 

@@ -190,7 +190,10 @@ static int read_settings(struct lora_update *update, struct merge *merge,
                          const char *name, const char *part)
 {
     size_t size = (size_t)(strstr(name, part) - name);
-    const json_t *noted = json_object_getn(adapter->layers, name, size);
+    const char *key = arena_format(&merge->request->arena, "%.*s", (int)size, name);
+    if (!key)
+        return CKPT_ENOMEM;
+    const json_t *noted = json_object_get(adapter->layers, key);
     update->is_transposed =
         strstr(part, "embedding") || (noted ? json_is_true(json_array_get(noted, 1))
                                             : is_conv1d(merge, adapter, update, weight));

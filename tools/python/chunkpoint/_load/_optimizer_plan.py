@@ -76,7 +76,8 @@ class OptimizerPlan:
             if name.startswith(UNNAMED):
                 self._by_position[int(name[1:])] = (name, title)
                 continue
-            self._saved[own := restore.selection.renamed(name)] = (name, title)
+            own = restore.selection.renamed(name)
+            self._saved[own] = (name, title)
             if own in restore.migrated and not node.get("uneven"):
                 self._by_position[position] = (name, title)
         self._stored_names: list[str] = []  # of its parameters, in their order
