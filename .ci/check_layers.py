@@ -24,6 +24,7 @@ LAYERS = [
     "engine/run/",
     "engine/nodes/",
     "engine/repair/",
+    "engine/mirror/",
     "engine/sync/",
     "engine/admin/",
     "engine/gather/",

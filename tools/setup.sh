@@ -39,7 +39,7 @@ quietly() {
 # Installs whichever are missing of the packages that the library needs, and of those given.
 install_packages() {
     local wanted=(gcc libc6-dev cmake ninja-build pkg-config libssl-dev libxxhash-dev libzstd-dev
-        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev uthash-dev ca-certificates "$@")
+        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev ca-certificates "$@")
     local missing=() sudo=() package installed
     if ! command -v apt-get >/dev/null; then
         echo "This system has no apt-get, so nothing is installed for you. If a step fails, install"

@@ -1,11 +1,11 @@
 /* Making each node's report, and passing the reports and their result between the ranks. */
 #include "engine/nodes/census.h"
 
+#include "engine/mirror/delivery.h"
 #include "engine/nodes/tally.h"
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/store/damage_recheck.h"
 #include "engine/store/lookup.h"
-#include "engine/sync/delivery.h"
 
 #include <string.h>
 

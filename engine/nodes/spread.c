@@ -2,9 +2,9 @@
  * and tells every rank the result. */
 #include "engine/nodes/spread.h"
 
+#include "engine/mirror/delivery.h"
 #include "engine/store/damage.h"
 #include "engine/store/lookup.h"
-#include "engine/sync/delivery.h"
 #include "engine/sync/missing_objects.h"
 
 #include <inttypes.h>

@@ -3,6 +3,7 @@
 #define ENGINE_RUN_RUN_H
 
 #include "engine/gather/state.h"
+#include "engine/mirror/mirror.h"
 #include "engine/nodes/nodes.h"
 #include "engine/pipeline/chunk_cache.h"
 #include "engine/pipeline/from_device.h"
@@ -12,7 +13,6 @@
 #include "engine/state/admission.h"
 #include "engine/store/read_back.h"
 #include "engine/store/store.h"
-#include "engine/sync/mirror.h"
 
 /* A job's saves share the end of their names, which shows when its `job` text is used again. */
 enum {

@@ -90,9 +90,9 @@ def measure(bench: Bench) -> Iterator[Result]:
         growth = sizes[2] / sizes[1]
         name = f"rebuilding the catalog of a store {growth:g} times as large"
         yield ratio(name, times, large.name, middle.name, at_most=growth)
-        for label, *words in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
+        for label, verb, runs in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
             trials = {
-                s.name: partial(timed, bench.engine.command, words[0], s, words[1])
+                s.name: partial(timed, bench.engine.command, verb, s, runs)
                 for s in (middle, large)
             }
             times = bench.race(trials, bench.rounds * REPEATS)

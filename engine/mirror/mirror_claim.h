@@ -7,8 +7,8 @@
  * committing. So a job is granted its claim only if nobody has committed there since it last read
  * that log, or if its own step is higher; their latest then stays as a fallback. Otherwise it
  * yields. */
-#ifndef ENGINE_SYNC_MIRROR_CLAIM_H
-#define ENGINE_SYNC_MIRROR_CLAIM_H
+#ifndef ENGINE_MIRROR_MIRROR_CLAIM_H
+#define ENGINE_MIRROR_MIRROR_CLAIM_H
 
 #include "base/map.h"
 #include "engine/state/admission.h"

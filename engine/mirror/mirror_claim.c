@@ -1,5 +1,5 @@
 /* Appending a generation's claim to the mirror's log, and deciding between jobs that overlap. */
-#include "engine/sync/mirror_claim.h"
+#include "engine/mirror/mirror_claim.h"
 
 /* The values of `own`. */
 static const char asked, granted;

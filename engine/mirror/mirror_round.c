@@ -1,11 +1,11 @@
 /* What rank 0, the other ranks and a drain each do in a round. */
-#include "engine/sync/mirror_round.h"
+#include "engine/mirror/mirror_round.h"
 
+#include "engine/mirror/delivery.h"
+#include "engine/mirror/mirror_audit.h"
+#include "engine/mirror/mirror_labels.h"
 #include "engine/ranks/signals.h"
 #include "engine/store/lookup.h"
-#include "engine/sync/delivery.h"
-#include "engine/sync/mirror_audit.h"
-#include "engine/sync/mirror_labels.h"
 #include "engine/sync/run_identity.h"
 
 #include <inttypes.h>

@@ -3,12 +3,12 @@
  *
  * Rank 0 decides what to send, and the job's other ranks take their turns in its copies. A drain is
  * a round of a process that has one disk, and no job. */
-#ifndef ENGINE_SYNC_MIRROR_ROUND_H
-#define ENGINE_SYNC_MIRROR_ROUND_H
+#ifndef ENGINE_MIRROR_MIRROR_ROUND_H
+#define ENGINE_MIRROR_MIRROR_ROUND_H
 
-#include "engine/sync/joint_copy.h"
-#include "engine/sync/mirror_backlog.h"
-#include "engine/sync/mirror_policy.h"
+#include "engine/mirror/joint_copy.h"
+#include "engine/mirror/mirror_backlog.h"
+#include "engine/mirror/mirror_policy.h"
 #include "engine/sync/sync.h"
 
 struct mirror_setup {

@@ -1,6 +1,6 @@
 /* What a mirror does with labels beyond a sync, which only adds them at its destination. */
-#ifndef ENGINE_SYNC_MIRROR_LABELS_H
-#define ENGINE_SYNC_MIRROR_LABELS_H
+#ifndef ENGINE_MIRROR_MIRROR_LABELS_H
+#define ENGINE_MIRROR_MIRROR_LABELS_H
 
 #include "engine/store/store.h"
 

@@ -1,5 +1,5 @@
 /* Each side is copied before the other is changed, so that nobody holds the locks of both logs. */
-#include "engine/sync/mirror_labels.h"
+#include "engine/mirror/mirror_labels.h"
 
 #include "engine/store/change.h"
 #include "engine/store/lookup.h"

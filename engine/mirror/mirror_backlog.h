@@ -1,14 +1,14 @@
 /* What a run's mirror has, and its backlog. The pending checkpoints are the local checkpoints that
  * its policy would keep, that its log lacks, and that are not set aside. Only that log says what
  * has arrived, never the status of a copy. */
-#ifndef ENGINE_SYNC_MIRROR_BACKLOG_H
-#define ENGINE_SYNC_MIRROR_BACKLOG_H
+#ifndef ENGINE_MIRROR_MIRROR_BACKLOG_H
+#define ENGINE_MIRROR_MIRROR_BACKLOG_H
 
 #include "base/map.h"
+#include "engine/mirror/mirror_claim.h"
+#include "engine/mirror/standings.h"
 #include "engine/state/admission.h"
 #include "engine/store/store.h"
-#include "engine/sync/mirror_claim.h"
-#include "engine/sync/standings.h"
 
 struct mirror_backlog {
     ckpt_store *local, *remote;

@@ -1,5 +1,5 @@
 /* Working out which checkpoints are pending for a mirror, and releasing the holds on the rest. */
-#include "engine/sync/mirror_backlog.h"
+#include "engine/mirror/mirror_backlog.h"
 
 #include "engine/admin/mirror_link.h"
 #include "engine/state/retention.h"

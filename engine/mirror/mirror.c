@@ -1,7 +1,7 @@
 /* The mirror's thread, which copies in rounds, and the calls that ask for a round or wait for one.
  *
  * No lock of the mirror's is held across a round, so a save never waits for the other store. */
-#include "engine/sync/mirror.h"
+#include "engine/mirror/mirror.h"
 
 #include <assert.h>
 #include <stdio.h>

@@ -4,8 +4,8 @@
  * A checkpoint is set aside if its job claimed nothing there, and the mirror has gone on from
  * another; or if a person has removed it there. It is then kept, but neither resumed from nor
  * copied. */
-#ifndef ENGINE_SYNC_STANDINGS_H
-#define ENGINE_SYNC_STANDINGS_H
+#ifndef ENGINE_MIRROR_STANDINGS_H
+#define ENGINE_MIRROR_STANDINGS_H
 
 #include "base/map.h"
 #include "engine/store/store.h"

@@ -1,5 +1,5 @@
 /* Tracing each local checkpoint back to the last that the mirror has too. */
-#include "engine/sync/standings.h"
+#include "engine/mirror/standings.h"
 
 #include <inttypes.h>
 

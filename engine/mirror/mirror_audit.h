@@ -1,7 +1,7 @@
 /* Finding copies that a mirror has lost. They are marked as damaged there, and so are pending
  * again. */
-#ifndef ENGINE_SYNC_MIRROR_AUDIT_H
-#define ENGINE_SYNC_MIRROR_AUDIT_H
+#ifndef ENGINE_MIRROR_MIRROR_AUDIT_H
+#define ENGINE_MIRROR_MIRROR_AUDIT_H
 
 #include "engine/store/store.h"
 

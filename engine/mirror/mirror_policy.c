@@ -1,5 +1,5 @@
 /* Choosing a mirror's retention policy, and keeping the stored one in step with that choice. */
-#include "engine/sync/mirror_policy.h"
+#include "engine/mirror/mirror_policy.h"
 
 #include "engine/admin/stored_policy.h"
 

@@ -1,7 +1,7 @@
 /* Deliveries: single nodes' shares in a mirror. Each is a hidden attachment of its checkpoint,
  * which keeps its packs for a week, or until a copy that joins all the shares has committed. */
-#ifndef ENGINE_SYNC_DELIVERY_H
-#define ENGINE_SYNC_DELIVERY_H
+#ifndef ENGINE_MIRROR_DELIVERY_H
+#define ENGINE_MIRROR_DELIVERY_H
 
 #include "engine/sync/copy.h"
 

@@ -1,12 +1,12 @@
 /* Leading and following a copy that many ranks write. */
-#include "engine/sync/joint_copy.h"
+#include "engine/mirror/joint_copy.h"
 
+#include "engine/mirror/delivery.h"
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/ranks/collect_parts.h"
 #include "engine/store/damage.h"
 #include "engine/store/lease.h"
 #include "engine/store/lookup.h"
-#include "engine/sync/delivery.h"
 #include "engine/sync/dry_copy.h"
 
 enum {

@@ -1,5 +1,5 @@
 /* Checking that a mirror still has the objects of the checkpoints that its log lists. */
-#include "engine/sync/mirror_audit.h"
+#include "engine/mirror/mirror_audit.h"
 
 #include "engine/store/damage.h"
 #include "engine/sync/missing_objects.h"

@@ -2,10 +2,10 @@
  * it. It claims no generation, so what it commits stands where that job's checkpoints do. */
 #include "engine/admin/mirror_link.h"
 #include "engine/admin/remove_run.h"
+#include "engine/mirror/delivery.h"
+#include "engine/mirror/mirror_round.h"
 #include "engine/store/lookup.h"
 #include "engine/store/recovery.h"
-#include "engine/sync/delivery.h"
-#include "engine/sync/mirror_round.h"
 
 struct drained_run {
     const char *name, *mirror;

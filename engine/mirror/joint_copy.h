@@ -4,8 +4,8 @@
  * are not sent again, so a drain that finds them all makes this copy by itself.
  *
  * The others hold a lease on the save while they work, which tells a slow link from a dead rank. */
-#ifndef ENGINE_SYNC_JOINT_COPY_H
-#define ENGINE_SYNC_JOINT_COPY_H
+#ifndef ENGINE_MIRROR_JOINT_COPY_H
+#define ENGINE_MIRROR_JOINT_COPY_H
 
 #include "engine/sync/copy.h"
 

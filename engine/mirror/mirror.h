@@ -4,10 +4,10 @@
  * copied, or once the mirror's own policy would no longer keep it. So a mirror that is slow or down
  * costs a bounded amount of local space, and the newest and the best still arrive. Saves never wait
  * for it. */
-#ifndef ENGINE_SYNC_MIRROR_H
-#define ENGINE_SYNC_MIRROR_H
+#ifndef ENGINE_MIRROR_MIRROR_H
+#define ENGINE_MIRROR_MIRROR_H
 
-#include "engine/sync/mirror_round.h"
+#include "engine/mirror/mirror_round.h"
 
 enum {
     CANCEL_CHECK_MS = 50

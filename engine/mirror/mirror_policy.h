@@ -1,8 +1,8 @@
 /* Which policy a run has in its mirror: the run's own, one that the job gives, or one that a person
  * has set there. The mirror records whether it follows the run's. Only one thread at a time may use
  * this. */
-#ifndef ENGINE_SYNC_MIRROR_POLICY_H
-#define ENGINE_SYNC_MIRROR_POLICY_H
+#ifndef ENGINE_MIRROR_MIRROR_POLICY_H
+#define ENGINE_MIRROR_MIRROR_POLICY_H
 
 #include "engine/store/store.h"
 

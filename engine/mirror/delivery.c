@@ -1,5 +1,5 @@
 /* Sending one share to a mirror, and making its parts those of the whole checkpoint. */
-#include "engine/sync/delivery.h"
+#include "engine/mirror/delivery.h"
 
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/store/damage.h"
