@@ -3,6 +3,8 @@
 
 #include "engine/export/adapter.h"
 #include "engine/export/base.h"
+#include "engine/export/configs.h"
+#include "engine/export/nans.h"
 #include "engine/formats/lora_config.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/warnings.h"
@@ -23,6 +25,7 @@ struct member {
     struct blend_term **end;
     size_t own_terms; /* the first ones, which come from the first checkpoint */
     size_t seen;      /* in so many of the others */
+    bool has_nan;     /* in the first checkpoint */
 };
 
 struct average {
@@ -31,6 +34,8 @@ struct average {
     struct member *members;
     struct map by_key;
     json_t *adapter_config; /* the first checkpoint's, if an adapter is averaged unmerged */
+    json_t *configs;        /* of the first checkpoint's models */
+    json_t *differing;      /* its keys are the settings that the others do not share */
     struct arena *arena;
 };
 
@@ -134,6 +139,7 @@ static int add_first(struct average *average, struct arena *scratch)
         struct member *member = &average->members[i];
         *member = (struct member){.tensor = &average->tensors->items[i]};
         member->end = &member->blend.terms;
+        member->has_nan = export_tensor_has_nan(member->tensor, average->request);
         const char *key = key_of(member->tensor, average->request, scratch);
         TRY(key ? map_put(&average->by_key, key, strlen(key), member) : CKPT_ENOMEM);
         TRY(add_share(member, member->tensor, average->request, average->arena));
@@ -159,6 +165,26 @@ static int check_alike(const struct export_tensor *first, const struct export_te
     return CKPT_OK;
 }
 
+/* NaN that every checkpoint has, as in a buffer that is not in use, spoils nothing. */
+static int check_nan(const struct member *member, const struct export_tensor *other,
+                     const struct export_request *request, const char *first_label)
+{
+    if (other->role != TENSOR_VALUES || export_tensor_has_nan(other, request) == member->has_nan)
+        return CKPT_OK;
+    return fail(CKPT_EINVAL, "'%.200s' holds NaN in %s, and so would the mean", other->written.name,
+                member->has_nan ? first_label : label_of(request->checkpoint).text);
+}
+
+static int fail_unpaired(const struct average *average, const char *name, bool is_extra)
+{
+    const struct export_request *first = average->request;
+    bool is_model = first->view.node ||
+                    (first->layout.sets.count > 0 && json_object_size(average->configs) > 0);
+    return fail(CKPT_EINVAL, "it %s '%.200s', which %s %s: %s", is_extra ? "has" : "lacks", name,
+                label_of(first->checkpoint).text, is_extra ? "lacks" : "has",
+                is_model ? "the models differ" : "choose tensors with `only`");
+}
+
 static int add_other(struct average *average, const struct export_tensors *tensors,
                      struct export_request *request, size_t number)
 {
@@ -176,6 +202,7 @@ static int add_other(struct average *average, const struct export_tensors *tenso
             continue;
         }
         TRY(check_alike(member->tensor, tensor, first.text));
+        TRY(check_nan(member, tensor, request, first.text));
         TRY(add_share(member, tensor, request, average->arena));
         member->seen++;
         if (tensor->role == TENSOR_QUANTIZED)
@@ -184,12 +211,35 @@ static int add_other(struct average *average, const struct export_tensors *tenso
     for (size_t i = 0; i < average->tensors->count; i++) {
         const struct member *member = &average->members[i];
         if (member->seen != number && !is_left_alone(member->tensor))
-            return fail(CKPT_EINVAL, "it lacks '%.200s', which %s has: choose tensors with `only`",
-                        member->tensor->written.name, first.text);
+            return fail_unpaired(average, member->tensor->written.name, false);
     }
-    return extra ? fail(CKPT_EINVAL, "it has '%.200s', which %s lacks: choose tensors with `only`",
-                        extra, first.text)
-                 : CKPT_OK;
+    return extra ? fail_unpaired(average, extra, true) : CKPT_OK;
+}
+
+static int check_configs(const struct average *average, const struct export_tensors *tensors,
+                         const struct export_request *request)
+{
+    json_t *configs;
+    int rc = configs_read(&configs, tensors, request);
+    if (rc == CKPT_OK)
+        rc = configs_compare(average->differing, average->configs, configs,
+                             label_of(average->request->checkpoint).text);
+    json_decref(configs);
+    return rc;
+}
+
+static void warn_of_settings(const struct average *average)
+{
+    struct buffer names = {0};
+    const char *name;
+    json_t *value;
+    json_object_foreach (average->differing, name, value)
+        buffer_printf(&names, "%s%s", names.size ? ", " : "", name);
+    if (names.size > 0)
+        store_warn(store_of(average),
+                   "the mean goes by the config of %s, but the others differ in %s",
+                   label_of(average->request->checkpoint).text, buffer_text(&names));
+    buffer_free(&names);
 }
 
 /* The mean of adapters gets the first one's config, which must scale them all. */
@@ -223,6 +273,8 @@ static int add_checkpoint(struct average *average, ckpt_checkpoint *checkpoint, 
     int rc = export_request_read(&request);
     if (rc == CKPT_OK)
         rc = export_select(&tensors, &request, &request.arena);
+    if (rc == CKPT_OK)
+        rc = check_configs(average, &tensors, &request);
     if (rc == CKPT_OK)
         rc = export_bases_fill(&tensors, &request, &request.arena);
     if (rc == CKPT_OK)
@@ -354,16 +406,23 @@ int average_plan(struct export_tensors *tensors, const struct export_request *re
     struct arena scratch = {0};
     struct average average = {request, tensors,
                               arena_alloc(&scratch, tensors->count, sizeof *average.members),
-                              .arena = arena};
-    int rc = average.members ? add_first(&average, &scratch) : CKPT_ENOMEM;
+                              .differing = json_object(), .arena = arena};
+    int rc = average.members && average.differing ? add_first(&average, &scratch)
+                                                  : fail(CKPT_ENOMEM, "out of memory");
+    if (rc == CKPT_OK && options->average_count > 0)
+        rc = configs_read(&average.configs, tensors, request);
     if (rc == CKPT_OK && !export_merges(options))
         rc = adapter_read_top_config(&average.adapter_config, request);
     for (size_t i = 0; i < options->average_count && rc == CKPT_OK; i++)
         rc = add_checkpoint(&average, options->average[i], i + 1);
     if (rc == CKPT_OK)
         rc = settle_members(&average);
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK) {
         warn_of_repeats(&average);
+        warn_of_settings(&average);
+    }
+    json_decref(average.configs);
+    json_decref(average.differing);
     json_decref(average.adapter_config);
     map_free(&average.by_key);
     arena_free(&scratch);

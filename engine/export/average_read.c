@@ -1,6 +1,7 @@
 /* ckpt_average: the means of average.h, for a program that writes a format itself. */
 #include "engine/export/average.h"
 #include "engine/export/base.h"
+#include "engine/export/nans.h"
 #include "engine/export/options.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/store.h"
@@ -32,6 +33,7 @@ static int plan(ckpt_op *op, void *arg)
     TRY(export_select(&average->tensors, &average->request, &average->arena));
     TRY(export_bases_fill(&average->tensors, &average->request, &average->arena));
     TRY(average_plan(&average->tensors, &average->request, &average->arena));
+    export_warn_of_nan(&average->tensors, &average->request);
     VEC_SORT(&average->tensors, compare_tensors);
     return CKPT_OK;
 }

@@ -14,8 +14,7 @@
 #define FILE_BASE_BLOB "chunkpoint/base"
 
 enum {
-    FILE_BASE_MAX_BYTES = 1000000,
-    LONGEST_CHAIN = 1000
+    FILE_BASE_MAX_BYTES = 1000000
 };
 
 /* ---- Opening ---- */
@@ -57,29 +56,36 @@ int export_bases_open_weights(const struct tensor_source **base, struct export_b
     return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
 }
 
-static int open_files(const struct tensor_source **base, struct export_bases *bases,
-                      ckpt_checkpoint *user, const ckpt_entry *blob, ckpt_op *op)
+int export_bases_read_file(struct file_base *base, struct arena *arena, ckpt_checkpoint *user,
+                           ckpt_op *op)
 {
+    const ckpt_entry *blob = ckpt_checkpoint_find(user, CKPT_BLOB, FILE_BASE_BLOB, CKPT_SHARED);
+    *base = (struct file_base){0};
+    if (!blob)
+        return CKPT_OK;
     char *text;
-    TRY(tensor_source_read(&text, &bases->arena, user, blob, FILE_BASE_MAX_BYTES, op));
+    TRY(tensor_source_read(&text, arena, user, blob, FILE_BASE_MAX_BYTES, op));
     json_t *note = json_loadb(text, blob->size, 0, NULL);
     const char *path = json_string_value(json_object_get(note, "path"));
     const char *sha256 = json_string_value(json_object_get(note, "sha256"));
-    int rc = path && *path == '/' && sha256
-                 ? export_bases_open_weights(base, bases, path, sha256, op)
-                 : fail_notes("base");
+    bool is_whole = path && *path == '/' && sha256;
+    if (is_whole)
+        *base = (struct file_base){arena_strdup(arena, path), arena_strdup(arena, sha256)};
     json_decref(note);
-    return rc;
+    if (!is_whole)
+        return fail_notes("base");
+    return base->path && base->sha256 ? CKPT_OK : CKPT_ENOMEM;
 }
 
 int export_bases_open(const struct tensor_source **base, struct export_bases *bases,
                       ckpt_checkpoint *user, ckpt_op *op)
 {
     const char *address = ckpt_checkpoint_info(user)->base;
-    const ckpt_entry *blob = ckpt_checkpoint_find(user, CKPT_BLOB, FILE_BASE_BLOB, CKPT_SHARED);
+    struct file_base files;
     *base = NULL;
-    if (blob)
-        return open_files(base, bases, user, blob, op);
+    TRY(export_bases_read_file(&files, &bases->arena, user, op));
+    if (files.path)
+        return export_bases_open_weights(base, bases, files.path, files.sha256, op);
     if (!address)
         return CKPT_OK;
     ckpt_store *store = checkpoint_store(user);

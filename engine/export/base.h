@@ -12,6 +12,19 @@ struct export_bases {
     struct arena arena;
 };
 
+enum {
+    LONGEST_CHAIN = 1000
+};
+
+/* A base that is files at a path, and the digest that they had at the save. */
+struct file_base {
+    const char *path, *sha256;
+};
+
+/* Gives NULLs if `user` has no base of that kind. */
+int export_bases_read_file(struct file_base *base, struct arena *arena, ckpt_checkpoint *user,
+                           ckpt_op *op);
+
 /* Fails for a checkpoint that needs a base and does not say what for. */
 int export_bases_check(const ckpt_checkpoint *checkpoint);
 

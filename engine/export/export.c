@@ -1,8 +1,9 @@
 /* Export: a load whose pieces are streamed into the files of a destination. */
 #include "base/table.h"
 #include "engine/export/file_endings.h"
+#include "engine/export/nans.h"
 #include "engine/export/options.h"
-#include "engine/export/plan.h"
+#include "engine/export/stale.h"
 #include "engine/formats/cast.h"
 #include "engine/load/checkpoint.h"
 #include "engine/store/store.h"
@@ -206,13 +207,16 @@ static int run_export(ckpt_op *op, void *arg)
         .files = plan->files.items,
         .count = plan->files.count,
         .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
-        .is_stale = export_plan_is_stale,
+        .is_stale = export_is_stale,
         .is_stale_arg = plan,
+        .check_replace = base_files_check_replace,
+        .check_replace_arg = &plan->base_files,
         .cancel = &op_meter(op)->cancel,
         .timeout_ms = checkpoint_store(job->request.checkpoint)->options.timeout_ms};
     TRY(destination_open(&job->destination, plan->request->destination, &options));
     TRY(write_files(job, op));
     TRY(destination_commit(job->destination));
+    base_files_warn_of_additions(&plan->base_files, checkpoint_store(job->request.checkpoint));
     return fill_report(report, plan);
 }
 
@@ -252,6 +256,33 @@ static bool is_pytorchs(ckpt_export_format format)
     return format == CKPT_FORMAT_PT || format == CKPT_FORMAT_DCP;
 }
 
+static int keep_bases(ckpt_op *op, void *arg)
+{
+    struct export_request *request = arg;
+    request->op = op;
+    return base_files_check_destination(request);
+}
+
+static void close_bases(void *arg)
+{
+    export_bases_close(((struct export_request *)arg)->bases);
+}
+
+/* What run_export sees to for the other formats. */
+static int check_pytorchs(ckpt_checkpoint *checkpoint, const char *destination,
+                          const ckpt_export_options *options)
+{
+    struct export_bases bases = {0};
+    struct export_request request = {checkpoint, options, destination, .bases = &bases};
+    ckpt_op *op;
+    TRY(op_start(&op, keep_bases, close_bases, &request));
+    int rc = ckpt_op_wait(op, CKPT_FOREVER);
+    ckpt_op_close(op);
+    if (rc == CKPT_OK && options->average_count == 0) /* ckpt_average_open warns for a mean */
+        export_warn_of_stored_nan(checkpoint, options);
+    return rc;
+}
+
 int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
                        const char *destination, const ckpt_export_options *options)
 {
@@ -270,7 +301,10 @@ int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
         (path_has_ending(destination, ".safetensors") ||
          (*format != CKPT_FORMAT_AUTO && *format != CKPT_FORMAT_TRANSFORMERS)))
         return fail(CKPT_EINVAL, "an adapter is merged into a folder of the format transformers");
-    return is_pytorchs(*format) ? file_endings_check(destination, *format) : CKPT_OK;
+    if (!is_pytorchs(*format))
+        return CKPT_OK;
+    TRY(file_endings_check(destination, *format));
+    return check_pytorchs(checkpoint, destination, &asked);
 }
 
 int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,

@@ -249,7 +249,11 @@ static int add_update(size_t *taken, struct merge *merge, const struct adapter *
     update.a = NULL;
     if (!(update.b = tensor_source_find(request->own, other)))
         return CKPT_OK;
-    TRY(find_weight(&weight, merge, unwrap(merge, name, size, ".bias")));
+    const char *bias = unwrap(merge, name, size, ".bias");
+    if (bias && !map_get(&merge->by_name, bias, strlen(bias)))
+        return fail(CKPT_EUNSUPPORTED,
+                    "it has lora_bias, but its base has no '%.200s' to add that to", bias);
+    TRY(find_weight(&weight, merge, bias));
     if (!entry_same_shape(update.b, weight->entry->ndim, weight->entry->shape) ||
         !cast_supports(update.b->dtype) || !cast_supports(weight->entry->dtype))
         return fail_misfit(weight, update.b);

@@ -223,6 +223,10 @@ static int choose_unnamed(struct model_view *view, json_t *models, ckpt_store *s
     } else if (list_models(&all, &other, models, CKPT_FORMAT_AUTO) == 0) {
         rc = fail(CKPT_EINVAL, "the checkpoint was not saved from a transformers or PEFT model. A "
                                "folder that was imported comes back without a format");
+    } else if (count == 0) {
+        rc = fail(CKPT_EINVAL, "the checkpoint has no %s, only %s",
+                  options->format == CKPT_FORMAT_PEFT ? "adapter" : "transformers model",
+                  buffer_text(&all));
     } else {
         rc = fail(CKPT_EINVAL, "choose one %s model with `only`; the checkpoint has %s",
                   options->format == CKPT_FORMAT_PEFT ? "peft" : "transformers", buffer_text(&all));

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "engine/export/average.h"
 #include "engine/export/file_endings.h"
+#include "engine/export/nans.h"
 #include "engine/export/side_files.h"
 #include "engine/formats/shard_index.h"
 #include "engine/load/checkpoint.h"
@@ -517,23 +518,14 @@ int export_plan_make(struct export_plan *plan)
         rc = average_plan(&tensors, request, &plan->arena);
     if (rc == CKPT_OK)
         rc = plan_files(plan, (struct span){tensors.items, tensors.count});
+    if (rc == CKPT_OK)
+        rc = base_files_find(&plan->base_files, request);
+    if (rc == CKPT_OK)
+        export_warn_of_nan(&tensors, request);
     VEC_FREE(&tensors);
     if (rc == CKPT_OK)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
     return rc;
-}
-
-int export_plan_is_stale(bool *stale, void *arg, const char *path)
-{
-    struct export_plan *plan = arg;
-    *stale = false;
-    if (!path_is_safetensors_or_index(path))
-        return CKPT_OK;
-    const char *stem = path_stem(&plan->arena, path);
-    if (!stem)
-        return CKPT_ENOMEM;
-    *stale = map_get(&plan->stems, stem, strlen(stem)) != NULL;
-    return CKPT_OK;
 }
 
 void export_plan_free(struct export_plan *plan)
@@ -542,5 +534,6 @@ void export_plan_free(struct export_plan *plan)
     VEC_FREE(&plan->parts);
     VEC_FREE(&plan->texts);
     map_free(&plan->stems);
+    base_files_free(&plan->base_files);
     arena_free(&plan->arena);
 }

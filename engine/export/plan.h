@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "engine/export/base.h"
+#include "engine/export/base_files.h"
 #include "engine/files/files.h"
 
 /* The place in a file of an entry, or of a range of its elements. */
@@ -36,13 +37,11 @@ struct export_plan {
     VEC(struct export_part) parts;
     VEC(struct export_text) texts;
     struct map stems; /* of the weights among the files */
+    struct base_files base_files;
     struct arena arena;
 };
 
 int export_plan_make(struct export_plan *plan);
-
-/* For destination_options, with the plan as `arg`: other forms of the weights that it writes. */
-int export_plan_is_stale(bool *stale, void *arg, const char *path);
 void export_plan_free(struct export_plan *plan);
 
 #endif

@@ -98,9 +98,14 @@ static int open_root(struct local_destination *destination, const char *address)
 
 static int mark_obsolete(struct local_destination *destination, const char *path, const char *why)
 {
-    if (!destination->options.overwrite)
-        return fail(CKPT_EEXISTS, "%s%s already exists%s; use overwrite to replace it",
-                    destination->shown_root, path, why);
+    const struct destination_options *options = &destination->options;
+    const char *shown = arena_format(&destination->arena, "%s%s", destination->shown_root, path);
+    if (!shown)
+        return CKPT_ENOMEM;
+    if (options->check_replace)
+        TRY(options->check_replace(options->check_replace_arg, shown));
+    if (!options->overwrite)
+        return fail(CKPT_EEXISTS, "%s already exists%s; use overwrite to replace it", shown, why);
     return VEC_PUSH(&destination->obsolete, path);
 }
 

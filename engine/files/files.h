@@ -120,6 +120,9 @@ struct destination_options {
     void *is_stale_arg;
     const cancel_flag *cancel;
     int64_t timeout_ms;
+    /* May refuse the replacing or removing of a file on disk, which it is given the path of. */
+    int (*check_replace)(void *arg, const char *path);
+    void *check_replace_arg;
 };
 
 /* Whether the address is a folder already, or is spelled as one. */

@@ -3,6 +3,7 @@
 #include "base/table.h"
 #include "engine/inspect/moments.h"
 #include "engine/inspect/streaming.h"
+#include "engine/tensor/entry.h"
 
 #include <math.h>
 #include <string.h>
@@ -24,6 +25,7 @@ enum {
 
 struct compared_tensor {
     const ckpt_entry *before, *after; /* NULL if its values are not compared */
+    bool has_same_shape;
     struct distance distance;
 };
 
@@ -51,7 +53,8 @@ static int compare_values(void *arg, uint64_t offset, void *bytes, size_t size)
     const struct span *span = arg;
     const ckpt_entry *before = span->tensor->before, *after = span->tensor->after;
     size_t width = dtype_part_bytes(after->dtype);
-    if (offset % width != 0 || size % width != 0)
+    size_t whole = ckpt_dtype_bits(after->dtype) / 8;
+    if (offset % whole != 0 || size % whole != 0)
         return fail(CKPT_ECORRUPT, "%s is cut within an element", entry_label(after).text);
     struct distance distance = {0};
     const uint8_t *same = span->before + offset / width * dtype_part_bytes(before->dtype);
@@ -99,16 +102,9 @@ static int compare_tensor(struct value_diff *diff, struct compared_tensor *tenso
     return CKPT_OK;
 }
 
-static bool is_complex(const ckpt_entry *entry)
+static bool is_comparable(ckpt_dtype a, ckpt_dtype b)
 {
-    return entry->dtype == CKPT_C64 || entry->dtype == CKPT_C128;
-}
-
-static bool is_comparable(const ckpt_entry *a, const ckpt_entry *b)
-{
-    return a && b && dtype_is_numeric(a->dtype) && dtype_is_numeric(b->dtype) &&
-           is_complex(a) == is_complex(b) && a->ndim == b->ndim &&
-           (a->ndim == 0 || memcmp(a->shape, b->shape, a->ndim * sizeof *a->shape) == 0);
+    return dtype_is_numeric(a) && dtype_is_numeric(b) && dtype_is_complex(a) == dtype_is_complex(b);
 }
 
 static bool cell_is(const struct value_diff *diff, size_t row, size_t column, const char *text)
@@ -125,9 +121,12 @@ static void choose_tensor(struct value_diff *diff, size_t row)
     int32_t rank = cell->type == CKPT_VALUE_NULL ? CKPT_SHARED : (int32_t)cell->integer;
     const ckpt_entry *before = ckpt_checkpoint_find(diff->from, CKPT_TENSOR, name, rank),
                      *after = ckpt_checkpoint_find(diff->to, CKPT_TENSOR, name, rank);
-    if (!is_comparable(before, after))
+    struct compared_tensor *tensor = &diff->tensors[row];
+    tensor->has_same_shape = before && after && entry_same_shape(before, after->ndim, after->shape);
+    if (!tensor->has_same_shape || !is_comparable(before->dtype, after->dtype))
         return;
-    diff->tensors[row] = (struct compared_tensor){.before = before, .after = after};
+    tensor->before = before;
+    tensor->after = after;
     diff->meter->total_bytes += before->size + after->size;
 }
 
@@ -151,6 +150,9 @@ static void add_row(ckpt_table *report, const struct value_diff *diff, size_t ro
     for (size_t column = NAME; column <= CHANGED_BYTES; column++) {
         if (settles && column == CHANGE)
             table_add_text(report, is_same ? "same" : "changed");
+        else if (column == CHANGE && tensor->has_same_shape &&
+                 cell_is(diff, row, CHANGE, "reshaped"))
+            table_add_text(report, "retyped");
         else if (settles && is_same && column == CHANGED_BYTES)
             table_add_integer(report, 0);
         else

@@ -23,9 +23,14 @@ bool dtype_is_numeric(ckpt_dtype dtype)
     return ckpt_dtype_bits(dtype) >= 8;
 }
 
+bool dtype_is_complex(ckpt_dtype dtype)
+{
+    return dtype == CKPT_C64 || dtype == CKPT_C128;
+}
+
 size_t dtype_part_bytes(ckpt_dtype dtype)
 {
-    return ckpt_dtype_bits(dtype) / (dtype == CKPT_C64 || dtype == CKPT_C128 ? 16 : 8);
+    return ckpt_dtype_bits(dtype) / (dtype_is_complex(dtype) ? 16 : 8);
 }
 
 /* ---- Widening ---- */
@@ -245,6 +250,19 @@ static uint64_t subtract_each(double *values, const double *before, size_t count
     return changed;
 }
 
+/* Leaves each modulus in the real part. */
+static uint64_t subtract_complex(double *values, const double *before, size_t count)
+{
+    uint64_t changed = 0;
+    subtract_each(values, before, count);
+    for (size_t i = 0; i + 1 < count; i += 2) {
+        values[i] = isunordered(values[i], values[i + 1]) ? NAN : hypot(values[i], values[i + 1]);
+        values[i + 1] = 0;
+        changed += values[i] != 0;
+    }
+    return changed;
+}
+
 INLINE void compare_blocks(struct distance *distance, struct elements before, struct elements after,
                            size_t parts)
 {
@@ -258,6 +276,7 @@ INLINE void compare_blocks(struct distance *distance, struct elements before, st
         widen(values, after, first, count);
         add_block(&distance->before, old, count);
         distance->changed += is_large ? subtract_exactly(values, before, after, first, count)
+                             : dtype_is_complex(after.dtype) ? subtract_complex(values, old, count)
                              : distance->before.count - finite == count
                                  ? subtract(values, old)
                                  : subtract_each(values, old, count);

@@ -16,6 +16,8 @@ struct moments {
 /* The dtypes that are narrower than a byte are not. */
 bool dtype_is_numeric(ckpt_dtype dtype);
 
+bool dtype_is_complex(ckpt_dtype dtype);
+
 /* A complex number counts as its two parts. */
 size_t dtype_part_bytes(ckpt_dtype dtype);
 
@@ -33,6 +35,7 @@ struct distance {
     uint64_t changed;
 };
 
+/* Complex numbers must be whole. Their difference is its modulus. */
 void distance_add(struct distance *distance, struct elements before, struct elements after,
                   size_t parts);
 void distance_merge(struct distance *into, const struct distance *more);

@@ -24,7 +24,7 @@ static bool is_hidden(const char *path)
     return *path == '.' || strstr(path, "/.");
 }
 
-static bool is_weights(const char *path)
+bool digest_is_weights(const char *path)
 {
     return !is_hidden(path) && (path_is_safetensors(path) || pytorch_file_has_ending(path) ||
                                 pytorch_file_is_dcp_data(path) || path_has_ending(path, ".npz") ||
@@ -62,9 +62,10 @@ static int hash_all(char *text, struct hasher *hasher, const char *path)
     const struct source_listing *listing = source_list(hasher->source);
     bool has_weights = false;
     VEC_EACH (file, &listing->files)
-        has_weights |= is_weights(file->path);
+        has_weights |= digest_is_weights(file->path);
     VEC_EACH (file, &listing->files)
-        if (!listing->is_folder || (has_weights ? is_weights(file->path) : !is_hidden(file->path)))
+        if (!listing->is_folder ||
+            (has_weights ? digest_is_weights(file->path) : !is_hidden(file->path)))
             TRY(add_file(hasher, file));
     if (hasher->sums.count == 0)
         return fail(CKPT_EINVAL, "%s has no files", path);

@@ -12,4 +12,7 @@ enum {
  * all its files. Hidden ones do not count. */
 int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel);
 
+/* Whether a file of a folder counts as weights. */
+bool digest_is_weights(const char *path);
+
 #endif

@@ -123,7 +123,10 @@ def test_without_a_rule_no_direction_is_guessed(cli, store, add, report, tmp_pat
     assert set(lines(page, "loss")) == {"a: 2 at step 1", "b: 1 at step 1"}
     refused = partial(cli.fails, "report", store, "-o", tmp_path / "refused.html")
     assert "loss:min or loss:max" in refused("--rank-by=loss", status=2)
-    assert re.search("lose.*metrics: loss", refused("--rank-by=lose:min"))
+    assert "'mni' is no direction: give loss:min or" in refused("--rank-by=loss:mni", status=2)
+    add("b@2", acc=1)
+    for rule in ("los", "los:min", "los:mni"):
+        assert refused(f"--rank-by={rule}").endswith("has the metric 'los' (metrics: loss, acc)")
     assert not (tmp_path / "refused.html").exists()
 
 

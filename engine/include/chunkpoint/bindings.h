@@ -86,7 +86,7 @@ CKPT_API void ckpt_import_discard(ckpt_import *import);
 
 /* Checks what ckpt_checkpoint_export checks before it starts, and gives the format that it goes by.
  * CKPT_FORMAT_PT and CKPT_FORMAT_DCP are the caller's to write. CKPT_FORMAT_AUTO may remain, and is
- * then one of the others. */
+ * then one of the others. For those two it also refuses to replace a base, and warns of NaN. */
 CKPT_API int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
                                 const char *destination, const ckpt_export_options *options);
 

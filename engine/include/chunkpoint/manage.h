@@ -117,9 +117,10 @@ CKPT_API int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *
 CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to);
 
 /* The same, and reads the tensors that differ and have one shape, whatever their dtypes, through a
- * window of 64 MiB. That settles "resharded". The report has those columns, and changed_values,
- * max_diff, diff_norm (the L2 norm of the difference) and relative_diff (that over the norm of
- * `from`), which are null for other entries. Two NaN count as equal. */
+ * window of 64 MiB. That settles "resharded", and another dtype alone is "retyped". The report has
+ * those columns, and changed_values, max_diff, diff_norm (the L2 norm of the difference) and
+ * relative_diff (that over the norm of `from`), which are null for other entries. Two NaN count as
+ * equal. */
 CKPT_API int ckpt_checkpoint_diff_values(ckpt_op **op, ckpt_checkpoint *from, ckpt_checkpoint *to);
 
 /* Reads every tensor, and holds none. Report, in the order of the entries: name, kind, rank, norm

@@ -9,8 +9,9 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers as hf
 from safetensors.torch import load_file, save_file
-from tiny_models import llama, mixtral
+from tiny_models import TEXT, gpt2, llama, mixtral
 
 pytestmark = pytest.mark.filterwarnings("error::chunkpoint.CheckpointWarning")
 
@@ -93,7 +94,8 @@ def test_a_tensor_larger_than_the_window_is_averaged_however_it_was_cut(run, sto
 def test_complex_numbers_signed_zeros_and_nan_come_through(run, out):
     odd = torch.tensor([-0.0, torch.inf, torch.nan])
     states = saved(run, [{"c": torch.randn(9, dtype=torch.cfloat), "odd": odd} for _ in range(2)])
-    run.export(1, out, average=2)
+    with pytest.warns(chunkpoint.CheckpointWarning, match="'odd' holds NaN"):
+        run.export(1, out, average=2)
     got = load_file(out)
     torch.testing.assert_close(got, mean(states), rtol=0, atol=0, equal_nan=True)
     assert got["odd"][0].signbit()
@@ -247,3 +249,51 @@ def test_a_checkpoint_that_does_not_exist_is_named(run, store, command, out, cap
     with pytest.raises(subprocess.CalledProcessError):
         command("export", store, "run@1", out, "--average", "run@9")
     assert "9" in capfd.readouterr().err and not out.exists()
+
+
+@pytest.mark.parametrize("name", ["out", "out.pt"])
+def test_nan_is_refused_in_an_average_and_warned_of_once_otherwise(name, run, tmp_path):
+    saved(
+        run,
+        [{k: torch.tensor([1, v]) for k in "ab"} | {"c": torch.ones(1)} for v in (1.0, torch.nan)],
+    )
+    for first, other in ((1, 2), (2, 1)):
+        with pytest.raises(chunkpoint.InvalidError, match="'a' holds NaN in run@2"):
+            run.export(first, tmp_path / name, average=other)
+    assert not (tmp_path / name).exists()
+    run.export(2, tmp_path / name, average=1, only="c")
+    with pytest.warns(chunkpoint.CheckpointWarning) as caught:
+        run.export(2, tmp_path / name, overwrite=True)
+    assert ["'a' and 1 more hold NaN" in str(each.message) for each in caught] == [True]
+
+
+def test_models_are_averaged_only_if_their_configs_read_the_tensors_alike(
+    run, store, command, tmp_path
+):
+    def changed(**settings):
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | settings))
+
+    heads = changed(num_attention_heads=4, num_key_value_heads=4)
+    heads.save_pretrained(tmp_path / "heads")
+    command("import", tmp_path / "heads", store, "imported@1")
+    swept = llama(attention_dropout=0.3, use_cache=False, initializer_range=0.1)
+    tied, deep = llama(tie_word_embeddings=True), changed(num_hidden_layers=3)
+    models = [llama(), swept, llama(rms_norm_eps=0.1), heads, gpt2(), tied, deep]
+    for step, model in enumerate(models, 1):
+        with chunkpoint.open(store, f"run{step}") as other:
+            other.save(1, {"model": model})
+    out = tmp_path / "out"
+    for other, destination, message in [
+        ("run4@1", out, r"its head_dim is 4, but 8 in run1@1"),
+        ("run4@1", tmp_path / "out.pt", "head_dim"),
+        ("imported@1", out, "head_dim"),
+        ("run5@1", out, 'its model_type is "gpt2", but "llama"'),
+        ("run6@1", out, "its tie_word_embeddings is true"),
+        ("run7@1", out, "layers.2.*the models differ"),
+    ]:
+        with pytest.raises(chunkpoint.InvalidError, match=message):
+            run.export("run1@1", destination, average=other)
+    run.export("run1@1", out, average="run2@1")
+    with pytest.warns(chunkpoint.CheckpointWarning, match="differ in rms_norm_eps$"):
+        run.export("run1@1", out, average=["run2@1", "run3@1"], overwrite=True)
+    same(load_file(out / "model.safetensors"), mean([each.state_dict() for each in models[:3]]))

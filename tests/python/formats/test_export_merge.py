@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import chunkpoint
 import peft
@@ -284,7 +285,7 @@ def test_a_merge_needs_an_adapter_and_a_transformers_folder(adapt, run, out):
     run.save(1, {"w": torch.ones(1)})
     run.save(2, llama())
     run.save(3, adapt(llama))
-    for step, message in ((1, "neither saved from a PEFT model"), (2, "peft model")):
+    for step, message in ((1, "neither saved from a PEFT model"), (2, "has no adapter")):
         with pytest.raises(chunkpoint.InvalidError, match=message):
             run.export(step, out, merge_adapter=True)
     for ending, format in ((".pt", None), (".safetensors", None), ("", "peft"), ("", "dcp")):
@@ -332,3 +333,112 @@ def test_an_adapter_that_cannot_be_exported_is_refused_by_name(adapt, run, out):
     run.save(1, adapt(llama, config))
     with pytest.raises(chunkpoint.Error, match="P_TUNING"):
         run.export(1, out, merge_adapter=True)
+
+
+def test_lora_bias_is_refused_by_name_where_the_base_has_no_bias(adapt, keep, run, out):
+    keep(adapt(llama, lora_bias=True))
+    with pytest.raises(chunkpoint.Error, match=r"lora_bias.*no '.*_proj.bias'"):
+        run.export(1, out, merge_adapter=True)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (0, 2), (2, 0)], ids=str)
+def test_an_adapter_and_a_model_are_in_each_others_way(order, adapt, run, out, tmp_path):
+    run.save(1, chunkpoint.Trainable(adapt(llama)), base=tmp_path / "base")
+    run.save(2, llama())
+    exports = [
+        partial(run.export, 1),
+        partial(run.export, 1, merge_adapter=True),
+        partial(run.export, 2, max_shard_size="9KB"),
+    ]
+    old, new = (exports[index] for index in order)
+    old(out)
+    before = contents(out)
+    with pytest.raises(chunkpoint.ExistsError):
+        new(out)
+    assert contents(out) == before
+    new(out, overwrite=True)
+    new(tmp_path / "fresh")
+    stays = {name: before[name] for name in before.keys() & {"generation_config.json"}}
+    assert contents(out) == stays | contents(tmp_path / "fresh")
+
+
+def test_an_adapter_replaces_a_model_on_s3(adapt, run, s3_store):
+    run.save(1, adapt(llama))
+    run.export(1, f"{s3_store}/out", merge_adapter=True, max_shard_size="9KB")
+    run.export(1, f"{s3_store}/out", overwrite=True)
+    assert all("lora_" in name for name in chunkpoint.load(f"{s3_store}/out"))
+    with pytest.raises(chunkpoint.ExistsError, match="adapter_config"):
+        run.export(1, f"{s3_store}/out", merge_adapter=True)
+
+
+def test_an_adapter_leaves_its_own_base_and_a_config_without_weights(adapt, run, out, tmp_path):
+    base, model = tmp_path / "base", adapt(llama)
+    before = contents(base)
+    run.save(1, model)
+    run.save(2, chunkpoint.Trainable(model), base=base)
+    run.export(1, base)
+    with pytest.warns(chunkpoint.CheckpointWarning, match="inside the base"):
+        run.export(2, base, overwrite=True)
+    assert contents(base).items() > before.items()
+    out.mkdir()
+    (out / "config.json").write_text('{"lr": 1}')
+    run.export(2, out)
+    assert (out / "config.json").read_text() == '{"lr": 1}'
+
+
+def test_no_export_replaces_the_base_of_what_it_exports(adapt, run, store, command, tmp_path):
+    base, model = tmp_path / "base", adapt(llama)
+    model.save_pretrained(tmp_path / "adapter")
+    command("import", tmp_path / "adapter", store, "imported@1")
+    (tmp_path / "link").symlink_to(base)
+    (tmp_path / "links").mkdir()
+    for path in base.iterdir():
+        (tmp_path / "links" / path.name).symlink_to(f"../base/{path.name}")
+    with chunkpoint.open(store, "whole") as other:
+        other.save(1, model)
+    with chunkpoint.open(store, "linked") as other:
+        other.save(1, chunkpoint.Trainable(model), base=tmp_path / "links")
+    run.save(1, chunkpoint.Trainable(model), base=base)
+    before = contents(base)
+    for ref, destination, options in [
+        (1, base, {"merge_adapter": True}),
+        (1, tmp_path / "link", {"merge_adapter": True, "max_shard_size": "9KB"}),
+        (1, f"file://{tmp_path}/links/../base/.", {"with_base": True}),
+        (1, base / "model.safetensors", {}),
+        (1, base, {"format": "safetensors"}),
+        ("whole@1", base, {"merge_adapter": True, "average": 1}),
+        ("imported@1", base, {"merge_adapter": True}),
+        ("linked@1", base, {"format": "safetensors"}),
+    ]:
+        with pytest.raises(chunkpoint.InvalidError, match=r"cannot replace .* as its base"):
+            run.export(ref, destination, overwrite=True, **options)
+    assert contents(base) == before
+    run.export(1, tmp_path / "links", merge_adapter=True, overwrite=True)
+    assert contents(base) == before
+    is_merged(model, tmp_path / "links")
+
+
+@pytest.mark.parametrize("format", ["pt", "dcp"])
+def test_pytorchs_formats_do_not_replace_the_base_of_a_base(format, run, store, tmp_path):
+    base, state = tmp_path / f"base.{format}", {"w": torch.ones(2)}
+    with chunkpoint.open(store, "first") as first:
+        first.save(1, state)
+        first.export(1, base, format=format)
+    with chunkpoint.open(store, "second") as second:
+        second.save(1, state, base=base)
+    run.save(1, state, base="second@1")
+    with pytest.raises(chunkpoint.InvalidError, match="as its base"):
+        run.export(1, base, format=format, overwrite=True)
+
+
+def test_an_average_of_merges_refuses_an_adapter_with_nan(adapt, run, out):
+    model = adapt(llama)
+    run.save(1, model).wait()
+    model.model.model.layers[1].self_attn.q_proj.lora_B.default.weight.data[0, 0] = torch.nan
+    run.save(2, model)
+    with pytest.raises(chunkpoint.InvalidError, match=r"q_proj.weight' holds NaN in run@2"):
+        run.export(1, out, merge_adapter=True, average=2)

@@ -96,6 +96,18 @@ def test_a_diff_of_values_says_how_far_tensors_moved(store):
     assert found["grown"] == (None, None) and math.isnan(found["turned"][1])
 
 
+def test_a_diff_of_values_tells_a_new_dtype_from_a_new_shape_and_takes_moduli(store):
+    far = torch.zeros(300_001, dtype=torch.complex64)
+    far[[0, -1]] = torch.tensor([3 + 4j, 1j])
+    first = {"cast": torch.ones(2), "grown": torch.ones(2), "complex": far}
+    second = {"cast": torch.ones(2).bfloat16(), "grown": torch.ones(3), "complex": far * 0}
+    with save(store, first, second) as opened:
+        rows = by_name(opened.diff("run@1", "run@2", values=True))
+    assert [rows[name]["change"] for name in first] == ["retyped", "reshaped", "changed"]
+    assert (rows["complex"]["changed_values"], rows["complex"]["max_diff"]) == (2, 5)
+    assert rows["complex"]["diff_norm"] == pytest.approx(26**0.5)
+
+
 def test_values_settle_whether_another_sharding_is_the_same(store):
     whole = noise(64 * 10).reshape(64, 10)
 

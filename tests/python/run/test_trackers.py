@@ -237,3 +237,9 @@ def test_dcp_reports_from_its_own_thread(store, uri):
 def test_a_tracker_says_at_once_what_it_takes(kind):
     with pytest.raises(chunkpoint.InvalidError, match=rf"{kind.__name__}\(\) takes"):
         kind(7)
+
+
+@pytest.mark.parametrize("on_commit", [MLflow, [print, WandB]])
+def test_a_tracker_that_was_not_called_is_refused_at_open(on_commit, store):
+    with pytest.raises(chunkpoint.InvalidError, match=r"the class \w+: call it"):
+        chunkpoint.open(store, "run", on_commit=on_commit)

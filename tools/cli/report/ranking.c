@@ -3,6 +3,7 @@
 
 #include "tools/cli/command.h"
 #include "tools/cli/rows.h"
+#include "tools/cli/text.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -56,15 +57,55 @@ static void take_commonest_rule(struct ranking *ranking, const struct store_repo
     free(rules);
 }
 
-static int take_stated_rule(struct ranking *ranking, const char *wanted)
+static bool has_metric(const struct store_report *report, const char *metric)
+{
+    for (size_t r = 0; r < report->run_count; r++)
+        for (size_t i = 0; i < report->runs[r].point_count; i++)
+            if (find_metric(report->runs[r].points[i].info, metric))
+                return true;
+    return false;
+}
+
+static int refuse_metric(struct store_report *report, const char *metric)
+{
+    enum {
+        MOST_SHOWN = 20
+    };
+    const char *names[MOST_SHOWN + 1];
+    size_t count = 0;
+    store_report_finish(report);
+    for (size_t r = 0; r < report->run_count; r++) {
+        for (size_t m = 0; m < report->runs[r].metric_count && count <= MOST_SHOWN; m++) {
+            size_t at = 0;
+            while (at < count && strcmp(names[at], report->runs[r].metrics[m]) != 0)
+                at++;
+            names[at] = at < MOST_SHOWN ? report->runs[r].metrics[m] : "and more";
+            count += at == count;
+        }
+    }
+    char *known = joined(names, count);
+    int status = failed("--rank-by: no run has the metric '%s' (metrics: %s)", metric,
+                        count > 0 ? known : "none");
+    free(known);
+    return status;
+}
+
+/* A metric's own name may have a colon in it. */
+static int take_stated_rule(struct ranking *ranking, const struct store_report *report,
+                            const char *wanted)
 {
     const char *mode = strrchr(wanted, ':');
-    if (!mode || (strcmp(mode, ":min") != 0 && strcmp(mode, ":max") != 0))
+    bool is_direction = mode && (strcmp(mode, ":min") == 0 || strcmp(mode, ":max") == 0);
+    if (!is_direction && has_metric(report, wanted))
         return misused("--rank-by: none of the runs has a keep-best rule for '%s', so give "
                        "%s:min or %s:max",
                        wanted, wanted, wanted);
-    ranking->metric = formatted("%.*s", (int)(mode - wanted), wanted);
-    ranking->lowest = strcmp(mode, ":min") == 0;
+    ranking->metric =
+        formatted("%.*s", (int)(mode ? (size_t)(mode - wanted) : strlen(wanted)), wanted);
+    ranking->lowest = is_direction && strcmp(mode, ":min") == 0;
+    if (mode && !is_direction && has_metric(report, ranking->metric))
+        return misused("--rank-by: '%s' is no direction: give %s:min or %s:max", mode + 1,
+                       ranking->metric, ranking->metric);
     return DONE;
 }
 
@@ -129,7 +170,9 @@ int ranking_collect(struct ranking *ranking, struct store_report *report, ckpt_s
     take_commonest_rule(ranking, report, wanted);
     bool is_stated = wanted && !ranking->metric;
     if (is_stated)
-        NEED(take_stated_rule(ranking, wanted));
+        NEED(take_stated_rule(ranking, report, wanted));
+    if (wanted && !has_metric(report, ranking->metric))
+        return refuse_metric(report, ranking->metric);
     if (!ranking->metric)
         return DONE;
     NEED(find_best(ranking, report, store, is_stated));

@@ -81,6 +81,10 @@ class Callbacks:
         self._functions = list(on_commit) if isinstance(on_commit, (list, tuple)) else [on_commit]
         if not all(map(callable, self._functions)):
             raise InvalidError(f"on_commit must be a function or a list of them, not {on_commit!r}")
+        for each in self._functions:
+            if isinstance(each, type) and issubclass(each, Reporter):
+                name = each.__name__
+                raise InvalidError(f"on_commit got the class {name}: call it, as in {name}(...)")
         self._store = store if "://" in store else os.path.abspath(store)
         self._notes = notes
         self._reporters = {i: f for i, f in enumerate(self._functions) if isinstance(f, Reporter)}
