@@ -2,8 +2,8 @@
 #ifndef ENGINE_EXPORT_BASE_H
 #define ENGINE_EXPORT_BASE_H
 
-#include "engine/export/base_match.h"
 #include "engine/export/select.h"
+#include "engine/weights/base_match.h"
 
 /* Each is opened once, however many checkpoints it is under. Zero is empty. */
 struct export_bases {

@@ -2,8 +2,8 @@
 #ifndef ENGINE_EXPORT_CASTS_H
 #define ENGINE_EXPORT_CASTS_H
 
-#include "engine/export/models.h"
 #include "engine/formats/layout.h"
+#include "engine/weights/models.h"
 
 /* What a checkpoint knows of its tensors' needs. */
 struct cast_inputs {

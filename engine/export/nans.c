@@ -1,10 +1,10 @@
 /* Looking up the notes on NaN for what an export is made of. */
 #include "engine/export/nans.h"
 
-#include "engine/export/base_match.h"
 #include "engine/load/checkpoint.h"
 #include "engine/manifest/manifest.h"
 #include "engine/store/warnings.h"
+#include "engine/weights/base_match.h"
 
 #include <string.h>
 

@@ -2,8 +2,8 @@
 #ifndef ENGINE_EXPORT_REQUEST_H
 #define ENGINE_EXPORT_REQUEST_H
 
-#include "engine/export/models.h"
 #include "engine/formats/layout.h"
+#include "engine/weights/models.h"
 #include "engine/weights/tensor_source.h"
 
 struct export_bases;

@@ -1,6 +1,6 @@
 /* Exporting checkpoints that a program saved, which have no layout to go by. */
-#include "engine/export/models.h"
 #include "engine/formats/layout.h"
+#include "engine/weights/models.h"
 #include "tests/support/scratch.h"
 
 #include <chunkpoint/bindings.h>

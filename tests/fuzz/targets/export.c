@@ -1,7 +1,7 @@
 /* A byte of options, then what a checkpoint says of its own files and models: the layout, the notes
  * and a config. A checkpoint with those is exported, and its safetensors must be well-formed. */
-#include "engine/export/models.h"
 #include "engine/formats/layout.h"
+#include "engine/weights/models.h"
 #include "tests/fuzz/harness/objects.h"
 
 enum {

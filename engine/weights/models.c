@@ -1,5 +1,5 @@
 /* Reading a checkpoint's notes on its models, and choosing the one to export. */
-#include "engine/export/models.h"
+#include "engine/weights/models.h"
 
 #include "base/text.h"
 #include "engine/store/warnings.h"

@@ -1,7 +1,7 @@
 /* What a save says about the models in it: their configs, the names that their weights have on
  * disk, and what it left to its base. docs/format.md gives the encoding. */
-#ifndef ENGINE_EXPORT_MODELS_H
-#define ENGINE_EXPORT_MODELS_H
+#ifndef ENGINE_WEIGHTS_MODELS_H
+#define ENGINE_WEIGHTS_MODELS_H
 
 #include "base/map.h"
 #include "engine/store/op.h"

@@ -4,7 +4,7 @@
  * A base may hold a module under any prefix, or only a part of the module, and under its names in
  * memory, those without PEFT's wrappers, or those that transformers gives it on disk. Each tensor
  * votes for every mapping under which the base has its name, and the winner counts for all. */
-#include "engine/export/base_match.h"
+#include "engine/weights/base_match.h"
 
 #include "base/text.h"
 #include "engine/formats/cast.h"

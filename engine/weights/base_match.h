@@ -1,9 +1,9 @@
 /* Matching the frozen tensors that a checkpoint leaves out with the entries of its base. Exports
  * and the bindings both use this one rule. */
-#ifndef ENGINE_EXPORT_BASE_MATCH_H
-#define ENGINE_EXPORT_BASE_MATCH_H
+#ifndef ENGINE_WEIGHTS_BASE_MATCH_H
+#define ENGINE_WEIGHTS_BASE_MATCH_H
 
-#include "engine/export/models.h"
+#include "engine/weights/models.h"
 
 /* Where a base has a frozen tensor. Zero is a tensor that has yet to be found. */
 struct base_match {

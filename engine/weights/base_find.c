@@ -1,8 +1,8 @@
 /* ckpt_base_find: the matching of base_match.h, for a binding that reads a base by itself. */
 #include "base/table.h"
-#include "engine/export/base_match.h"
 #include "engine/store/store.h"
 #include "engine/tensor/entry.h"
+#include "engine/weights/base_match.h"
 
 #include <chunkpoint/bindings.h>
 
