@@ -2,8 +2,8 @@
 #ifndef ENGINE_EXPORT_BASE_H
 #define ENGINE_EXPORT_BASE_H
 
-#include "engine/export/base_match.h"
 #include "engine/export/select.h"
+#include "engine/weights/base_match.h"
 
 /* Each is opened once, however many checkpoints it is under. Zero is empty. */
 struct export_bases {
@@ -11,6 +11,19 @@ struct export_bases {
     struct map by_address;
     struct arena arena;
 };
+
+enum {
+    LONGEST_CHAIN = 1000
+};
+
+/* A base that is files at a path, and the digest that they had at the save. */
+struct file_base {
+    const char *path, *sha256;
+};
+
+/* Gives NULLs if `user` has no base of that kind. */
+int export_bases_read_file(struct file_base *base, struct arena *arena, ckpt_checkpoint *user,
+                           ckpt_op *op);
 
 /* Fails for a checkpoint that needs a base and does not say what for. */
 int export_bases_check(const ckpt_checkpoint *checkpoint);
