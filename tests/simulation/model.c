@@ -126,11 +126,21 @@ static bool is_durable(uint64_t record_number)
     return record_number != 0 && record_number <= model.durable;
 }
 
+static bool is_metadata_of(const char *key, const struct manifest *manifest)
+{
+    return strncmp(key, KEY_METADATA, strlen(KEY_METADATA)) == 0 && manifest &&
+           strcmp(strrchr(key, '/') + 1, uid_hex(manifest->save).text) == 0;
+}
+
+/* Metadata outlasts its checkpoint's removal. */
 bool model_needs(const char *key)
 {
     VEC_EACH (summary, &model.saves)
         if (summary->stored && !is_durable(summary->released_at) &&
-            manifest_needs(summary->stored, key))
+            (manifest_needs(summary->stored, key) || is_metadata_of(key, summary->stored)))
+            return true;
+    for (int number = 1; number <= model.checkpoint_count; number++)
+        if (is_metadata_of(key, model.checkpoints[number].stored))
             return true;
     return false;
 }
