@@ -145,7 +145,7 @@ static bool lists(const ckpt_list *list, struct uid id)
 static int send_and_report_removals(struct mirror_rounds *rounds, const struct drained_run *run)
 {
     ckpt_store *remote = rounds->setup.remote;
-    ckpt_list *before, *after = NULL;
+    ckpt_list *before = NULL, *after = NULL;
     int rc = list_run(&before, remote, run->name, 0, &rounds->meter->cancel);
     if (rc == CKPT_OK)
         rc = send_run(rounds, run);
