@@ -29,6 +29,7 @@ struct storage {
     int64_t timeout_ms;
     _Atomic uint64_t retries;
     bool is_dry;
+    atomic_bool has_advised;
 
     pthread_mutex_t lock;
     struct pending_call *pending_calls; /* newest first */
@@ -501,6 +502,36 @@ int storage_free_space(struct storage *storage, uint64_t *bytes, const cancel_fl
                                              : CKPT_OK;
     *bytes = request.size;
     return rc;
+}
+
+static int attempt_old_version_bytes(void *arg, const ckpt_call *call)
+{
+    struct request *request = arg;
+    return request->storage->backend.ops.old_version_bytes(request->storage->self, request->keys,
+                                                           request->count, &request->size, call);
+}
+
+int storage_old_version_bytes(struct storage *storage, const char *const *prefixes, size_t count,
+                              uint64_t *bytes, const cancel_flag *cancel)
+{
+    struct request request = {.storage = storage, .keys = prefixes, .count = count};
+    if (storage->backend.ops.old_version_bytes)
+        TRY(run(storage, attempt_old_version_bytes, &request, cancel));
+    *bytes = request.size;
+    return CKPT_OK;
+}
+
+bool storage_take_advice(struct storage *storage, char *text, size_t size)
+{
+    enum {
+        ADVICE_MS = 10000
+    };
+    *text = 0;
+    if (storage->backend.ops.advise && !atomic_exchange(&storage->has_advised, true))
+        storage->backend.ops.advise(
+            storage->self, text, size,
+            &(ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = ADVICE_MS});
+    return *text;
 }
 
 static int attempt_clear_debris(void *arg, const ckpt_call *call)

@@ -82,6 +82,13 @@ int storage_sync(struct storage *storage, const char *key, const cancel_flag *ca
 /* UINT64_MAX where the backend has no limit to report. */
 int storage_free_space(struct storage *storage, uint64_t *bytes, const cancel_flag *cancel);
 
+/* What storage keeps of removed and replaced objects under these prefixes; 0 for most. */
+int storage_old_version_bytes(struct storage *storage, const char *const *prefixes, size_t count,
+                              uint64_t *bytes, const cancel_flag *cancel);
+
+/* True, with a line in `text`, if the backend has advice. Only the first call asks it. */
+bool storage_take_advice(struct storage *storage, char *text, size_t size);
+
 int storage_clear_debris(struct storage *storage, const char *prefix, int64_t age_ms,
                          const cancel_flag *cancel);
 

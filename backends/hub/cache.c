@@ -272,6 +272,11 @@ int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_fil
                               repo->folder, file->checksum),
                      repo));
     TRY(hub_cache_make_parents(path));
+    return hub_cache_lock_path(fd, path, cancel);
+}
+
+int hub_cache_lock_path(int *fd, const char *path, const cancel_flag *cancel)
+{
     int error;
     for (int64_t delay_ms = 5; (error = try_lock(fd, path)) == EWOULDBLOCK;)
         TRY(backoff_sleep(&delay_ms, 200, cancel));

@@ -164,6 +164,14 @@ static int explain_refusal(const struct hub_request *request)
     const struct hub_address *address = &request->repo->address;
     int status = request->response.status;
     char shown[URL_SHOWN_SIZE];
+    if (status == 401 && settings->expired_login)
+        return fail(CKPT_EACCESS,
+                    "the Hub login has expired, and could not be renewed (%s): run `hf auth login`",
+                    settings->expired_login);
+    if (status == 401 && settings->token && header_has(request, "X-Error-Message", "expired"))
+        return fail(CKPT_EACCESS, "the token in %s has expired: %s", settings->token_source,
+                    settings->token_is_in_file ? "try again, or run `hf auth login`"
+                                               : "make a new one");
     if (header_has(request, "X-Error-Code", "GatedRepo"))
         return fail(CKPT_EACCESS, "the repository is gated: ask for access at %s/%s, %s%s",
                     url_shown(shown, settings->endpoint), address->web_path,

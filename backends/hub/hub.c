@@ -24,6 +24,8 @@ static int open_repo(struct hub_repo *repo, const char *text, const cancel_flag 
     if (rc == CKPT_OK && !repo->settings.offline)
         rc = http_pool_open(&repo->pool, repo->settings.ca_bundle);
     if (rc == CKPT_OK)
+        rc = hub_login_renew(repo, cancel);
+    if (rc == CKPT_OK)
         rc = hub_pin_and_list(repo, cancel);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", address->name);
 }

@@ -27,6 +27,8 @@ struct hub_address {
 struct hub_settings {
     const char *endpoint, *cache, *ca_bundle;
     const char *token, *token_source; /* NULL without a token */
+    bool token_is_in_file;            /* which `token_source` is the path of */
+    const char *expired_login;        /* why it was not renewed, if there is no token for that */
     int64_t stall_ms;                 /* 0 if it is not set */
     bool offline;
 };
@@ -75,6 +77,25 @@ struct hub_repo {
 int hub_address_parse(struct hub_address *out, struct arena *arena, const char *text);
 int hub_settings_read(struct hub_settings *out, struct arena *arena);
 
+/* Takes the token from `text`, if that is not blank. */
+int hub_settings_keep_token(struct hub_settings *out, struct arena *arena, const char *text,
+                            const char *source);
+
+/* login.c */
+
+/* The section of the file stored_tokens that holds one token. Its fields are NULL if absent. */
+struct stored_login {
+    const char *start, *end; /* within the file's text, after the heading */
+    const char *refresh_token, *expires_at;
+};
+
+int hub_login_find(struct stored_login *out, struct arena *arena, const char *text,
+                   const char *token);
+
+/* Renews a browser login that is about to expire. One that has expired and cannot be renewed is
+ * dropped, so that public repositories can still be read. */
+int hub_login_renew(struct hub_repo *repo, const cancel_flag *cancel);
+
 /* client.c */
 
 /* Repeats an attempt through passing errors. */
@@ -118,6 +139,7 @@ int hub_cache_failure(int error, const char *path);
 /* Takes the lock that huggingface_hub takes for a blob. `*fd` is -1 where there are no locks. */
 int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *file,
                    const cancel_flag *cancel);
+int hub_cache_lock_path(int *fd, const char *path, const cancel_flag *cancel);
 void hub_cache_unlock(int fd);
 
 /* Reads at most size - 1 bytes of a file as text without surrounding space. Returns an errno value.

@@ -1,6 +1,7 @@
 /* The environment variables of huggingface_hub, read when a repository is opened. */
 #include "backends/hub/internal.h"
 
+#include "backends/expand.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -34,18 +35,18 @@ static bool is_true(const char *value)
     return false;
 }
 
-/* `given`, or else `name` in `folder`, with a leading ~ expanded. NULL stands for no memory. */
+/* `given`, or else `name` in `folder`, with ~ and variables expanded. NULL stands for no memory. */
 static const char *choose_path(struct arena *arena, const char *given, const char *folder,
                                const char *name)
 {
-    if (!given)
-        return folder ? arena_format(arena, "%s/%s", folder, name) : NULL;
-    bool at_home = (text_starts_with(given, "~/") || strcmp(given, "~") == 0) && variable("HOME");
-    return arena_format(arena, "%s%s", at_home ? variable("HOME") : "", given + at_home);
+    if (!given && folder)
+        given = arena_format(arena, "%s/%s", folder, name);
+    const char *path = given ? expand_home(arena, given) : NULL;
+    return path ? expand_variables(arena, path) : NULL;
 }
 
-static int keep_token(struct hub_settings *out, struct arena *arena, const char *text,
-                      const char *source)
+int hub_settings_keep_token(struct hub_settings *out, struct arena *arena, const char *text,
+                            const char *source)
 {
     text += text_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
     text += strspn(text, " \t\r\n");
@@ -70,16 +71,17 @@ static int read_token(struct hub_settings *out, struct arena *arena, const char 
     const char *name = variable("HF_TOKEN") ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
     const char *given = variable(name);
     if (given)
-        return keep_token(out, arena, given, name);
+        return hub_settings_keep_token(out, arena, given, name);
     const char *path = choose_path(arena, variable("HF_TOKEN_PATH"), home, "token");
     if (!path)
         return CKPT_ENOMEM;
+    out->token_is_in_file = true;
     char text[LONGEST_TOKEN];
     int error = hub_read_text(text, sizeof text, path);
     if (error == ENOENT || error == ENOTDIR)
         return CKPT_OK;
     return error ? fail_errno(error, "cannot read the Hub token in %s", path)
-                 : keep_token(out, arena, text, path);
+                 : hub_settings_keep_token(out, arena, text, path);
 }
 
 static int read_endpoint(struct hub_settings *out, struct arena *arena)
@@ -102,7 +104,7 @@ int hub_settings_read(struct hub_settings *out, struct arena *arena)
     if (!cache && !variable("HF_HOME") && !either("XDG_CACHE_HOME", "HOME"))
         return fail(CKPT_EINVAL, "there is no folder for the Hub's cache: set HF_HOME");
     const char *caches = variable("XDG_CACHE_HOME");
-    caches = choose_path(arena, caches ? caches : "~/.cache", NULL, NULL);
+    caches = caches ? caches : "~/.cache";
     const char *home = choose_path(arena, variable("HF_HOME"), caches, "huggingface");
     out->cache = choose_path(arena, cache, home, "hub");
     if (!home || !out->cache)

@@ -1,13 +1,25 @@
-/* CRC-32C by SSE 4.2, in the form that S3 takes it. */
+/* CRC-32C, by SSE 4.2 where there is that, and MD5. */
 #include "backends/s3/checksum.h"
 
-#ifdef __x86_64__
 #include <arpa/inet.h>
-#include <nmmintrin.h>
+#include <openssl/err.h>
 #include <openssl/evp.h>
 #include <string.h>
 
-__attribute__((target("sse4.2"))) static uint32_t extend(uint32_t start, ckpt_bytes part)
+static uint32_t extend_slowly(uint32_t crc, ckpt_bytes part)
+{
+    for (size_t i = 0; i < part.size; i++) {
+        crc ^= ((const uint8_t *)part.data)[i];
+        for (int bit = 0; bit < 8; bit++)
+            crc = (crc >> 1) ^ (crc & 1 ? 0x82f63b78 : 0);
+    }
+    return crc;
+}
+
+#ifdef __x86_64__
+#include <nmmintrin.h>
+
+__attribute__((target("sse4.2"))) static uint32_t extend_fast(uint32_t start, ckpt_bytes part)
 {
     const uint8_t *bytes = part.data;
     uint64_t crc = start, word;
@@ -16,26 +28,49 @@ __attribute__((target("sse4.2"))) static uint32_t extend(uint32_t start, ckpt_by
         memcpy(&word, bytes + done, sizeof word);
         crc = _mm_crc32_u64(crc, word);
     }
-    for (; done < part.size; done++)
-        crc = _mm_crc32_u8((uint32_t)crc, bytes[done]);
-    return (uint32_t)crc;
+    return extend_slowly((uint32_t)crc, (ckpt_bytes){bytes + done, part.size - done});
 }
 
-bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count)
+bool checksum_crc_is_fast(void)
 {
-    if (!__builtin_cpu_supports("sse4.2"))
-        return false;
-    uint32_t crc = UINT32_MAX;
-    for (size_t i = 0; i < count; i++)
-        crc = extend(crc, parts[i]);
-    crc = htonl(~crc);
-    EVP_EncodeBlock((uint8_t *)out->base64, (const uint8_t *)&crc, sizeof crc);
-    return true;
+    return __builtin_cpu_supports("sse4.2");
 }
 #else
-bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count)
+#define extend_fast extend_slowly
+
+bool checksum_crc_is_fast(void)
 {
-    (void)out, (void)parts, (void)count;
     return false;
 }
 #endif
+
+void checksum_crc(struct checksum *out, const ckpt_bytes *parts, size_t count)
+{
+    uint32_t (*extend)(uint32_t, ckpt_bytes) = extend_slowly;
+    if (checksum_crc_is_fast())
+        extend = extend_fast;
+    uint32_t crc = UINT32_MAX;
+    for (size_t i = 0; i < count; i++)
+        crc = parts[i].size ? extend(crc, parts[i]) : crc;
+    crc = htonl(~crc);
+    out->header = CHECKSUM_CRC_HEADER;
+    EVP_EncodeBlock((uint8_t *)out->base64, (const uint8_t *)&crc, sizeof crc);
+}
+
+void checksum_portable(struct checksum *out, const ckpt_bytes *parts, size_t count)
+{
+    uint8_t md5[16];
+    EVP_MD_CTX *context = EVP_MD_CTX_new();
+    bool ok = context && EVP_DigestInit_ex(context, EVP_md5(), NULL);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = EVP_DigestUpdate(context, parts[i].data, parts[i].size);
+    ok = ok && EVP_DigestFinal_ex(context, md5, NULL);
+    EVP_MD_CTX_free(context);
+    if (ok) {
+        out->header = "content-md5";
+        EVP_EncodeBlock((uint8_t *)out->base64, md5, sizeof md5);
+    } else {
+        ERR_clear_error();
+        checksum_crc(out, parts, count);
+    }
+}

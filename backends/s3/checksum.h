@@ -1,17 +1,22 @@
-/* CRC-32C, which guards a large upload for a fraction of the work of signing its SHA-256. */
+/* The checksums of a request's body, in the form that S3 takes them. */
 #ifndef BACKENDS_S3_CHECKSUM_H
 #define BACKENDS_S3_CHECKSUM_H
 
 #include <chunkpoint/backend.h>
 #include <stdbool.h>
 
-#define CHECKSUM_HEADER "x-amz-checksum-crc32c"
+#define CHECKSUM_CRC_HEADER "x-amz-checksum-crc32c"
 
 struct checksum {
-    char base64[9];
+    const char *header;
+    char base64[25];
 };
 
-/* False if this processor has no instruction for it, and so it would be no faster. */
-bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count);
+/* Whether this processor computes CRC-32C for a fraction of the work of a SHA-256. */
+bool checksum_crc_is_fast(void);
+void checksum_crc(struct checksum *out, const ckpt_bytes *parts, size_t count);
+
+/* MD5, which every server takes; or CRC-32C where OpenSSL has no MD5, as in FIPS mode. */
+void checksum_portable(struct checksum *out, const ckpt_bytes *parts, size_t count);
 
 #endif

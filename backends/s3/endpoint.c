@@ -96,6 +96,20 @@ static const char *find_override(const struct aws_settings *settings, const char
     return NULL;
 }
 
+/* Some groups of regions, AWS's partitions, have a domain of their own. */
+static const char *domain_of(const struct aws_region *region)
+{
+    static const char *const domains[][2] = {
+        {"cn-", "amazonaws.com.cn"},    {"eusc-", "amazonaws.eu"},
+        {"us-iso-", "c2s.ic.gov"},      {"us-isob-", "sc2s.sgov.gov"},
+        {"us-isof-", "csp.hci.ic.gov"}, {"eu-isoe-", "cloud.adc-e.uk"},
+    };
+    for (size_t i = 0; i < COUNT_OF(domains); i++)
+        if (text_starts_with(region->name, domains[i][0]))
+            return domains[i][1];
+    return "amazonaws.com";
+}
+
 int aws_endpoint_choose(struct aws_endpoint *out, struct arena *arena,
                         const struct aws_settings *settings, const char *service,
                         const struct aws_region *region)
@@ -108,9 +122,8 @@ int aws_endpoint_choose(struct aws_endpoint *out, struct arena *arena,
     bool dual =
         strcmp(service, "s3") == 0 &&
         aws_is_true(aws_setting(settings, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
-    const char *host = arena_format(arena, "%s%s%s.%s.amazonaws.com%s", service,
-                                    fips ? "-fips" : "", dual ? ".dualstack" : "", region->name,
-                                    text_starts_with(region->name, "cn-") ? ".cn" : "");
+    const char *host = arena_format(arena, "%s%s%s.%s.%s", service, fips ? "-fips" : "",
+                                    dual ? ".dualstack" : "", region->name, domain_of(region));
     *out = (struct aws_endpoint){.scheme = "https", .name = host, .host = host, .path = ""};
     return host ? CKPT_OK : CKPT_ENOMEM;
 }

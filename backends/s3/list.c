@@ -1,5 +1,5 @@
-/* Listing objects and unfinished uploads, a page at a time. Anything doubtful in a page is an
- * error, since a short list would pass for a store with fewer checkpoints. */
+/* Listing objects, versions and unfinished uploads, a page at a time. Anything doubtful in a page
+ * is an error, since a short list would pass for a store with fewer checkpoints. */
 #include "backends/s3/internal.h"
 #include "base/text.h"
 
@@ -144,19 +144,27 @@ static struct walk walk_of_objects(struct s3_store *store, const char *prefix,
                          .call = call};
 }
 
+static int read_size(uint64_t *out, const struct walk *walk, const struct xml_node *entry)
+{
+    const char *size = xml_text(entry, "Size");
+    if (!size || !*size || size[strspn(size, "0123456789")])
+        return malformed(walk, "lacks an object's size");
+    *out = strtoull(size, NULL, 10);
+    return CKPT_OK;
+}
+
 static int give_object(struct walk *walk, const char *key, const struct xml_node *entry)
 {
     if (text_starts_with(key, S3_PROBE) || !*key || (walk->after && strcmp(key, walk->after) <= 0))
         return CKPT_OK;
     if (strcmp(key, buffer_text(&walk->last)) <= 0)
         return malformed(walk, "is not in order");
-    const char *size = xml_text(entry, "Size");
-    if (!size || !*size || size[strspn(size, "0123456789")])
-        return malformed(walk, "lacks an object's size");
+    uint64_t size = 0;
+    TRY(read_size(&size, walk, entry));
     walk->last.size = 0;
     buffer_printf(&walk->last, "%s", key);
     TRY(buffer_status(&walk->last));
-    return walk->found(walk->arg, key, strtoull(size, NULL, 10));
+    return walk->found(walk->arg, key, size);
 }
 
 int s3_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
@@ -174,6 +182,32 @@ int s3_list(void *self, const char *prefix, const char *after, ckpt_list_fn foun
     return walk_all(&walk);
 }
 
+static int add_old_version(struct walk *walk, const char *key, const struct xml_node *entry)
+{
+    (void)key;
+    const char *is_latest = xml_text(entry, "IsLatest");
+    uint64_t size = 0;
+    if (is_latest && strcmp(is_latest, "false") == 0)
+        TRY(read_size(&size, walk, entry));
+    *(uint64_t *)walk->arg += size;
+    return CKPT_OK;
+}
+
+int s3_add_old_versions(struct s3_store *store, const char *prefix, uint64_t *bytes,
+                        const ckpt_call *call)
+{
+    return walk_all(&(struct walk){.store = store,
+                                   .prefix = prefix,
+                                   .kind = {"versions", ""},
+                                   .result = "ListVersionsResult",
+                                   .entry = "Version",
+                                   .marks = {{"key-marker", "NextKeyMarker", true},
+                                             {"version-id-marker", "NextVersionIdMarker", false}},
+                                   .visit = add_old_version,
+                                   .call = call,
+                                   .arg = bytes});
+}
+
 static bool is_old(const struct walk *walk, const char *time)
 {
     int64_t made_ms = aws_parse_time(time);
@@ -182,9 +216,10 @@ static bool is_old(const struct walk *walk, const char *time)
 
 static int remove_old_probe(struct walk *walk, const char *key, const struct xml_node *entry)
 {
-    return is_old(walk, xml_text(entry, "LastModified"))
-               ? s3_remove(walk->store, &key, 1, walk->call)
-               : CKPT_OK;
+    if (!is_old(walk, xml_text(entry, "LastModified")))
+        return CKPT_OK;
+    int rc = s3_remove(walk->store, &key, 1, walk->call);
+    return rc == CKPT_EACCESS ? CKPT_OK : rc; /* an empty object that is locked does no harm */
 }
 
 static int abort_old_upload(struct walk *walk, const char *key, const struct xml_node *entry)

@@ -87,7 +87,7 @@ static int read_role_reply(struct aws_keys *out, struct arena *arena,
     const struct xml_node *error = xml_child(root, "Error");
     const char *code = aws_without_secrets(xml_text(error, "Code"), sent);
     const char *words = aws_without_secrets(xml_text(error, "Message"), sent);
-    bool passing = http_status_is_temporary(response->status) || strcmp(code, "Throttling") == 0 ||
+    bool passing = http_status_is_temporary(response->status) || aws_is_throttling(code) ||
                    strcmp(code, "IDPCommunicationError") == 0;
     return fail(passing ? CKPT_ETEMPORARY : CKPT_EACCESS, "STS answered %d %s %s", response->status,
                 code, identity && strstr(words, identity) ? "" : words);
@@ -245,30 +245,50 @@ static int64_t metadata_patience_ms(const struct aws_settings *settings)
     return seconds > 0 && seconds <= 3600 ? seconds * 1000 : 1000;
 }
 
-static int ask_instance(struct aws_keys *out, struct aws_search *search,
-                        struct http_response *response)
+/* `session` is the header with version 2's token, or NULL for version 1. */
+static int ask_for_instance_role(struct aws_keys *out, struct aws_search *search, const char *root,
+                                 const char *session, struct http_response *response)
 {
     struct arena *arena = &search->settings.arena;
     int64_t stall_ms = metadata_patience_ms(&search->settings);
-    const char *root;
-    TRY(choose_metadata_root(&root, &search->settings));
-    int rc = ask_agent(response, search, "PUT", arena_format(arena, "%s/api/token", root),
-                       "X-aws-ec2-metadata-token-ttl-seconds: 300", stall_ms);
-    /* Silence or a refusal is how any machine outside EC2 answers. */
-    if (rc == CKPT_EACCESS || (rc == CKPT_ETEMPORARY && response->status == 0))
-        return CKPT_ENOTFOUND;
-    TRY(rc);
-    const char *session =
-        arena_format(arena, "X-aws-ec2-metadata-token: %s", buffer_text(&response->body));
     const char *roles = arena_format(arena, "%s/meta-data/iam/security-credentials/", root);
-    if (!session)
-        return CKPT_ENOMEM;
-    rc = ask_agent(response, search, "GET", roles, session, stall_ms);
+    int rc = ask_agent(response, search, "GET", roles, session, stall_ms);
     TRY(response->status == 404 ? CKPT_ENOTFOUND : rc);
     const char *name = buffer_text(&response->body);
     const char *url = arena_format(arena, "%s%.*s", roles, (int)strcspn(name, "\r\n"), name);
     TRY(ask_agent(response, search, "GET", url, session, stall_ms));
     return aws_keys_from_json(out, &response->body, false);
+}
+
+/* Silence or a refusal is how any machine outside EC2 answers. */
+static bool gives_nothing(int status, const struct http_response *response)
+{
+    return status == CKPT_EACCESS || status == CKPT_EINVAL || status == CKPT_ELIMIT ||
+           (status == CKPT_ETEMPORARY && response->status == 0);
+}
+
+static int ask_instance(struct aws_keys *out, struct aws_search *search,
+                        struct http_response *response)
+{
+    struct arena *arena = &search->settings.arena;
+    const char *root;
+    TRY(choose_metadata_root(&root, &search->settings));
+    int rc = ask_agent(response, search, "PUT", arena_format(arena, "%s/api/token", root),
+                       "X-aws-ec2-metadata-token-ttl-seconds: 300",
+                       metadata_patience_ms(&search->settings));
+    if (!gives_nothing(rc, response)) {
+        TRY(rc);
+        const char *session =
+            arena_format(arena, "X-aws-ec2-metadata-token: %s", buffer_text(&response->body));
+        return session ? ask_for_instance_role(out, search, root, session, response) : CKPT_ENOMEM;
+    }
+    /* The token's reply travels one hop by default, and so never reaches a container. */
+    if (!response->connected ||
+        aws_is_true(aws_setting(&search->settings, "AWS_EC2_METADATA_V1_DISABLED",
+                                "ec2_metadata_v1_disabled")))
+        return CKPT_ENOTFOUND;
+    rc = ask_for_instance_role(out, search, root, NULL, response);
+    return gives_nothing(rc, response) ? CKPT_ENOTFOUND : rc;
 }
 
 int aws_keys_from_instance(struct aws_keys *out, struct aws_search *search)

@@ -57,6 +57,7 @@ static int set_up(struct s3_store *store, const char *address)
     struct aws_endpoint endpoint;
     TRY(aws_settings_load(settings, NULL));
     TRY(parse_address(store, address));
+    TRY(s3_options_read(&store->options, settings, store->bucket));
     TRY(aws_region_choose(&store->region, settings));
     TRY(aws_endpoint_of_bucket(&endpoint, &settings->arena, settings, store->bucket,
                                &store->region));
@@ -112,4 +113,6 @@ const ckpt_backend_ops s3_ops = {
     .upload_finish = s3_upload_finish,
     .upload_end = s3_upload_end,
     .version = s3_version,
+    .old_version_bytes = s3_old_version_bytes,
+    .advise = s3_advise,
 };

@@ -1,5 +1,4 @@
-/* Sending one request to S3, and saying what its failure means and what would fix it. */
-#include "backends/call.h"
+/* Sending one request to S3, and again where its reply says what to change. */
 #include "backends/s3/internal.h"
 
 #include <string.h>
@@ -9,100 +8,6 @@ enum {
     FOLDER_RETRIES = 5,      /* which hold up a true denial by 0.3 s at most */
     FOLDER_FIRST_DELAY_MS = 10
 };
-
-#define CHECK_KEYS "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile"
-#define RENEW_TOKEN "renew the credentials and their session token"
-#define CHECK_REGION "set AWS_REGION to the bucket's region"
-
-static const struct known_error {
-    const char *code;
-    int status;
-    bool new_keys_may_help;
-    const char *fix;
-} known_errors[] = {
-    {"NoSuchKey", CKPT_ENOTFOUND, false, NULL},
-    {"PreconditionFailed", CKPT_EEXISTS, false, NULL},
-    /* Not CKPT_ENOTFOUND, which would pass for a store that is merely empty. */
-    {"NoSuchBucket", CKPT_EIO, false, "create the bucket, or check its name and the endpoint"},
-    {"InvalidBucketName", CKPT_EINVAL, false, "check the bucket's name"},
-    {"InvalidAccessKeyId", CKPT_EACCESS, true, CHECK_KEYS},
-    {"SignatureDoesNotMatch", CKPT_EACCESS, true, CHECK_KEYS},
-    {"ExpiredToken", CKPT_EACCESS, true, RENEW_TOKEN},
-    {"TokenRefreshRequired", CKPT_EACCESS, true, RENEW_TOKEN},
-    {"InvalidToken", CKPT_EACCESS, true, RENEW_TOKEN},
-    {"InvalidTokenId", CKPT_EACCESS, true, RENEW_TOKEN},
-    {"AccessDenied", CKPT_EACCESS, false,
-     "reading needs s3:ListBucket and s3:GetObject, and writing s3:PutObject and s3:DeleteObject"},
-    {"RequestTimeTooSkewed", CKPT_EACCESS, false, "set this machine's clock"},
-    {"PermanentRedirect", CKPT_EIO, false, CHECK_REGION},
-    {"AuthorizationHeaderMalformed", CKPT_EACCESS, false, CHECK_REGION},
-    {"InvalidObjectState", CKPT_EIO, false, "restore the object from its archive"},
-    {"KeyTooLongError", CKPT_ELIMIT, false, NULL},
-    {"EntityTooLarge", CKPT_ELIMIT, false, NULL},
-    {"NotImplemented", CKPT_EUNSUPPORTED, false, NULL},
-    {"QuotaExceeded", CKPT_ENOSPACE, false, NULL},
-    {"XMinioStorageFull", CKPT_ENOSPACE, false, NULL},
-    {"XMinioAdminBucketQuotaExceeded", CKPT_ENOSPACE, false, NULL},
-    {"ConditionalRequestConflict", CKPT_ETEMPORARY, false, NULL},
-    {"OperationAborted", CKPT_ETEMPORARY, false, NULL},
-    {"RequestTimeout", CKPT_ETEMPORARY, false, NULL},
-    {"InternalError", CKPT_ETEMPORARY, false, NULL},
-    {"ServiceUnavailable", CKPT_ETEMPORARY, false, NULL},
-    {"SlowDownRead", CKPT_ETEMPORARY, false, NULL},
-    {"SlowDownWrite", CKPT_ETEMPORARY, false, NULL},
-    {"SlowDown", CKPT_ETEMPORARY, false, NULL},
-    /* The body was damaged on its way. */
-    {"XAmzContentSHA256Mismatch", CKPT_ETEMPORARY, false, NULL},
-    {"XAmzContentChecksumMismatch", CKPT_ETEMPORARY, false, NULL},
-    {"BadDigest", CKPT_ETEMPORARY, false, NULL},
-    {"IncompleteBody", CKPT_ETEMPORARY, false, NULL},
-};
-
-static const struct known_error *find_error(const char *code)
-{
-    for (size_t i = 0; i < COUNT_OF(known_errors); i++)
-        if (strcmp(known_errors[i].code, code) == 0)
-            return &known_errors[i];
-    return NULL;
-}
-
-/* A bare 404 is not a missing object: any web server at a mistaken endpoint would say that. */
-static int status_of_http(int status)
-{
-    if (http_status_is_temporary(status))
-        return CKPT_ETEMPORARY;
-    if (status == 401 || status == 403)
-        return CKPT_EACCESS;
-    if (status == 412)
-        return CKPT_EEXISTS;
-    if (status == 501)
-        return CKPT_EUNSUPPORTED;
-    return status == 507 ? CKPT_ENOSPACE : CKPT_EIO;
-}
-
-int s3_explain(const struct s3_store *store, int http_status, const struct xml_node *error,
-               const struct aws_keys *keys)
-{
-    static const struct aws_keys unknown = {.id = "?"};
-    keys = keys ? keys : &unknown;
-    const char *code = aws_without_secrets(xml_text(error, "Code"), keys);
-    const char *words = aws_without_secrets(xml_text(error, "Message"), keys);
-    const struct known_error *known = find_error(code);
-    int status = known ? known->status : status_of_http(http_status);
-    const char *fix = known ? known->fix : NULL;
-    if (status == CKPT_EACCESS && !*keys->id)
-        fix = aws_is_true(aws_env(&store->settings, "AWS_NO_SIGN_REQUEST"))
-                  ? "the request was anonymous: unset AWS_NO_SIGN_REQUEST"
-                  : "no AWS credentials were found: set AWS_ACCESS_KEY_ID and "
-                    "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
-    else if (!*code && status == CKPT_EIO)
-        fix = "check that the endpoint is an S3 server, and whether it wants http or https";
-    int size = (int)strnlen(words, 300);
-    size -= size > 0 && words[size - 1] == '.';
-    return fail(status, "the server answered %d%s%.60s%s%.*s%s%s%s", http_status, *code ? " " : "",
-                code, size ? " (" : "", size, words, size ? ")" : "", fix ? "; " : "",
-                fix ? fix : "");
-}
 
 /* Until the server has answered once, a failure to reach it or its credentials ends promptly. */
 static int limit_first_contact(const struct s3_store *store, int status, const char *fix,
@@ -114,6 +19,35 @@ static int limit_first_contact(const struct s3_store *store, int status, const c
     return fail(CKPT_EIO, "%s; %s", ckpt_error_message(), fix);
 }
 
+/* A checksum is what Object Lock requires of a PUT. A large body gets one only once the server has
+ * asked, since an MD5 is slower than the network. */
+static void add_checksum(const struct s3_store *store, struct s3_exchange *exchange)
+{
+    const struct http_request *http = &exchange->http;
+    uint64_t size = 0;
+    for (size_t i = 0; i < http->part_count; i++)
+        size += http->parts[i].size;
+    if (!exchange->checksum.header && strcmp(http->method, "PUT") == 0 &&
+        (size <= S3_SMALL_BODY || store->wants_checksums))
+        checksum_portable(&exchange->checksum, http->parts, http->part_count);
+}
+
+static bool may_lack_checksum(const struct s3_exchange *exchange)
+{
+    return strcmp(exchange->http.method, "PUT") == 0 && !exchange->checksum.header &&
+           (strcmp(exchange->code, "InvalidRequest") == 0 ||
+            strcmp(exchange->code, "MissingContentMD5") == 0);
+}
+
+/* Some servers number every PUT, so only a read or a delete tells. */
+static void note_versions(struct s3_store *store, const struct s3_exchange *exchange)
+{
+    if (http_header(&exchange->response, "x-amz-delete-marker") ||
+        (strcmp(exchange->http.method, "GET") == 0 &&
+         http_header(&exchange->response, "x-amz-version-id")))
+        store->shows_versions = true;
+}
+
 static int transmit(struct s3_store *store, struct s3_exchange *exchange,
                     const struct aws_region *region, const struct aws_keys *keys,
                     const ckpt_call *call)
@@ -121,12 +55,23 @@ static int transmit(struct s3_store *store, struct s3_exchange *exchange,
     struct aws_endpoint endpoint;
     TRY(aws_endpoint_of_bucket(&endpoint, &exchange->arena, &store->settings, store->bucket,
                                region));
+    add_checksum(store, exchange);
+    const struct s3_options *options = &store->options;
+    bool creates = exchange->creates_object;
+    const struct aws_pair headers[AWS_MOST_PAIRS] = {
+        exchange->headers[0],
+        exchange->headers[1],
+        {exchange->checksum.header, exchange->checksum.base64},
+        {"x-amz-request-payer", options->payer},
+        {"x-amz-server-side-encryption", creates ? options->encryption : NULL},
+        {"x-amz-server-side-encryption-aws-kms-key-id", creates ? options->kms_key : NULL},
+        {"x-amz-storage-class", creates ? options->storage_class : NULL}};
     struct aws_request request = {.service = "s3",
                                   .endpoint = &endpoint,
                                   .region = region,
                                   .query = exchange->query,
-                                  .headers = exchange->headers,
-                                  .has_checksum = exchange->has_checksum};
+                                  .headers = headers,
+                                  .has_checksum = exchange->is_unsigned};
     if (exchange->key &&
         !(request.path = arena_format(&exchange->arena, "%s%s", store->root, exchange->key)))
         return CKPT_ENOMEM;
@@ -140,6 +85,7 @@ static int transmit(struct s3_store *store, struct s3_exchange *exchange,
     if (rc != CKPT_OK)
         return limit_first_contact(store, rc,
                                    "check the endpoint (AWS_ENDPOINT_URL) and the network", call);
+    note_versions(store, exchange);
     TRY(xml_parse(&exchange->xml, &exchange->arena, &exchange->response.body));
     const char *code = xml_is(exchange->xml, "Error") ? xml_text(exchange->xml, "Code") : NULL;
     exchange->code = code ? code : "";
@@ -156,15 +102,39 @@ static bool went_well(const struct s3_exchange *exchange)
            (!exchange->expects || xml_is(exchange->xml, exchange->expects));
 }
 
+static bool says_wrong_region(const struct s3_exchange *exchange)
+{
+    return exchange->response.status / 100 == 3 ||
+           strcmp(exchange->code, "AuthorizationHeaderMalformed") == 0 ||
+           strcmp(exchange->code, "IllegalLocationConstraintException") == 0;
+}
+
+/* A reply to HEAD on the bucket names its region, even if it is a refusal. */
+static bool ask_region(struct aws_region *out, struct s3_store *store,
+                       const struct aws_region *region, const struct aws_keys *keys,
+                       const ckpt_call *call)
+{
+    struct s3_exchange head = {.http.method = "HEAD"};
+    bool found = transmit(store, &head, region, keys, call) == CKPT_OK &&
+                 aws_region_parse(out, http_header(&head.response, "x-amz-bucket-region"));
+    s3_exchange_free(&head);
+    return found;
+}
+
 /* Only the region's name is taken from a redirect, so a signed request goes to no other host. */
 static bool follow_region(struct s3_store *store, const struct s3_exchange *exchange,
-                          struct aws_region *region)
+                          struct aws_region *region, const struct aws_keys *keys,
+                          const ckpt_call *call)
 {
+    if (!says_wrong_region(exchange) && exchange->response.status != 400)
+        return false;
     const char *name = http_header(&exchange->response, "x-amz-bucket-region");
+    name = name ? name : xml_text(exchange->xml, "Region");
     struct aws_region right;
-    if ((exchange->response.status / 100 != 3 && exchange->response.status != 400) ||
-        !aws_region_parse(&right, name ? name : xml_text(exchange->xml, "Region")) ||
-        strcmp(right.name, region->name) == 0)
+    bool found = name
+                     ? aws_region_parse(&right, name)
+                     : says_wrong_region(exchange) && ask_region(&right, store, region, keys, call);
+    if (!found || strcmp(right.name, region->name) == 0)
         return false;
     pthread_mutex_lock(&store->lock);
     store->region = *region = right;
@@ -176,8 +146,7 @@ static bool follow_region(struct s3_store *store, const struct s3_exchange *exch
 static int change_keys(bool *changed, struct s3_store *store, const struct s3_exchange *exchange,
                        struct aws_keys *keys, const ckpt_call *call)
 {
-    const struct known_error *known = find_error(exchange->code);
-    if (!(known && known->new_keys_may_help) && (*keys->id || exchange->response.status != 403))
+    if (!s3_new_keys_may_help(exchange->code) && (*keys->id || exchange->response.status != 403))
         return CKPT_OK;
     struct aws_keys refused = *keys;
     aws_credentials_reject(&store->credentials, &refused);
@@ -225,8 +194,12 @@ static int send_with_recovery(struct s3_store *store, struct s3_exchange *exchan
             store->has_answered = true;
             return CKPT_OK;
         }
-        if (!moved && (moved = follow_region(store, exchange, &region)))
+        if (!moved && (moved = follow_region(store, exchange, &region, &keys, call)))
             continue;
+        if (may_lack_checksum(exchange)) {
+            store->wants_checksums = true;
+            continue;
+        }
         if (changed)
             break;
         TRY(change_keys(&changed, store, exchange, &keys, call));
@@ -267,10 +240,17 @@ int s3_do(struct s3_store *store, struct s3_exchange *exchange, const ckpt_call 
     return rc;
 }
 
+int s3_retry(call_attempt attempt, void *arg, int64_t retry_ms, const ckpt_call *call)
+{
+    TRY(ckpt_call_check(call));
+    return call_with_retries(attempt, arg, (int64_t)max_u64(ckpt_call_remaining_ms(call), 1),
+                             retry_ms, call ? call->cancel : NULL);
+}
+
 int s3_mark_in_doubt(const struct s3_exchange *exchange, int status)
 {
     bool cut_short =
         status == CKPT_ETEMPORARY || status == CKPT_ETIMEDOUT || status == CKPT_ECANCELED;
-    bool refused = exchange->response.status / 100 == 4 || strcmp(exchange->code, "SlowDown") == 0;
+    bool refused = exchange->response.status / 100 == 4 || aws_is_throttling(exchange->code);
     return cut_short && exchange->response.connected && !refused ? CKPT_EUNKNOWN : status;
 }

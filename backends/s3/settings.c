@@ -2,6 +2,7 @@
  * makes a line of a thousand bytes, and ';' and '#' may be part of a value. */
 #include "backends/s3/settings.h"
 
+#include "backends/expand.h"
 #include "base/buffer.h"
 #include "base/text.h"
 
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #define SPACE " \t\r\n"
+#define INHERITED "DEFAULT" /* the section whose settings all others in its file have too */
 
 enum {
     FILE_LIMIT = 16 << 20
@@ -88,7 +90,7 @@ static int parse_heading(struct parser *parser, char *line)
     parser->kind = "profile";
     parser->section = name;
     parser->parent = NULL;
-    if (parser->is_config && strcmp(name, "default") != 0) {
+    if ((parser->is_config && strcmp(name, "default") != 0) || strcmp(name, INHERITED) == 0) {
         parser->section = *gap ? unquote(trim(gap + 1)) : "";
         parser->kind = name;
         *gap = 0;
@@ -176,6 +178,11 @@ static int copy_environment(struct aws_settings *out)
         if (!value)
             return CKPT_ENOMEM;
         const char *name = strsep(&value, "=");
+        bool is_path = value && (strcmp(name, "AWS_CONFIG_FILE") == 0 ||
+                                 strcmp(name, "AWS_SHARED_CREDENTIALS_FILE") == 0);
+        if (is_path && (!(value = expand_variables(&out->arena, value)) ||
+                        !(value = expand_home(&out->arena, value))))
+            return CKPT_ENOMEM;
         TRY(VEC_PUSH(&out->entries, (struct aws_entry){"env", "", name, value ? trim(value) : ""}));
     }
     return CKPT_OK;
@@ -190,6 +197,7 @@ int aws_settings_load(struct aws_settings *out, const struct aws_settings *earli
         if (strcmp(earlier->entries.items[i].kind, "env") == 0)
             TRY(VEC_PUSH(&out->entries, earlier->entries.items[i]));
     TRY(load_file(out, "AWS_CONFIG_FILE", "~/.aws/config", true));
+    out->credentials_at = out->entries.count;
     TRY(load_file(out, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", false));
 
     const char *chosen = aws_env(out, "AWS_PROFILE");
@@ -209,16 +217,41 @@ void aws_settings_free(struct aws_settings *settings)
     arena_free(&settings->arena);
 }
 
+/* Among the entries from `first` to before `end`. A section's heading has an empty name. A nested
+ * block is inherited whole or not at all. */
+static const struct aws_entry *find_in_file(const struct aws_entry *first,
+                                            const struct aws_entry *end, const char *kind,
+                                            const char *section, const char *name)
+{
+    const struct aws_entry *inherited = NULL;
+    bool has_section = false, has_block = false;
+    size_t block_size = strcspn(name, ".");
+    for (const struct aws_entry *entry = end; entry != first;) {
+        entry--;
+        bool is_named = strcasecmp(entry->name, name) == 0;
+        if (strcmp(entry->kind, kind) == 0 && strcmp(entry->section, section) == 0) {
+            if (is_named)
+                return entry;
+            has_section |= !*entry->name;
+            has_block |=
+                strncasecmp(entry->name, name, block_size) == 0 && !entry->name[block_size];
+        } else if (is_named && !inherited && strcmp(entry->kind, INHERITED) == 0) {
+            inherited = entry;
+        }
+    }
+    return has_section && !has_block ? inherited : NULL;
+}
+
 static const struct aws_entry *find(const struct aws_settings *settings, const char *kind,
                                     const char *section, const char *name)
 {
-    for (size_t i = settings->entries.count; i-- > 0;) {
-        const struct aws_entry *entry = &settings->entries.items[i];
-        if (strcmp(entry->kind, kind) == 0 && strcmp(entry->section, section) == 0 &&
-            strcasecmp(entry->name, name) == 0)
-            return entry;
-    }
-    return NULL;
+    if (settings->entries.count == 0)
+        return NULL;
+    const struct aws_entry *first = settings->entries.items;
+    const struct aws_entry *middle = first + settings->credentials_at;
+    const struct aws_entry *found =
+        find_in_file(middle, first + settings->entries.count, kind, section, name);
+    return found ? found : find_in_file(first, middle, kind, section, name);
 }
 
 const char *aws_lookup(const struct aws_settings *settings, const char *kind, const char *section,

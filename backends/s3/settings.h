@@ -17,6 +17,7 @@ struct aws_entry {
 struct aws_settings {
     struct arena arena;
     VEC(struct aws_entry) entries; /* later ones win */
+    size_t credentials_at;         /* where the entries of the credentials file start */
     const char *profile;           /* the chosen one */
 };
 

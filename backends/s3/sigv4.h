@@ -18,7 +18,7 @@ struct aws_pair {
 };
 
 enum {
-    AWS_MOST_PAIRS = 6
+    AWS_MOST_PAIRS = 8
 };
 
 struct aws_request {

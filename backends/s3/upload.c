@@ -1,6 +1,5 @@
 /* Multipart uploads. Each is marked with a token of its own, by which it knows its object again
  * when the reply to finishing it was lost. */
-#include "backends/call.h"
 #include "backends/part_size.h"
 #include "backends/s3/internal.h"
 #include "base/pool.h"
@@ -51,6 +50,7 @@ static int create(struct s3_store *store, struct upload *upload, const ckpt_call
         .key = upload->key,
         .query = {{"uploads", ""}},
         .headers = {{TOKEN_HEADER, text_from_bytes(upload->token, noise, sizeof noise)}},
+        .creates_object = true,
         .http.method = "POST",
         .expects = "InitiateMultipartUploadResult"};
     int rc = s3_send(store, &exchange, call);
@@ -109,17 +109,26 @@ static int list_parts(struct buffer *out, const struct upload *upload, uint32_t 
     return buffer_status(out);
 }
 
+/* Gives the status of a look at the upload's key. */
+static int look(bool *ours, struct s3_store *store, const struct upload *upload,
+                const ckpt_call *call)
+{
+    struct s3_exchange exchange;
+    int rc = s3_peek(store, &exchange, upload->key, call);
+    const char *token = http_header(&exchange.response, TOKEN_HEADER);
+    *ours = rc == CKPT_OK && token && strcmp(token, upload->token) == 0;
+    s3_exchange_free(&exchange);
+    return rc;
+}
+
 /* The upload is gone or its key is taken, which an earlier attempt of ours may have done. */
 static int recognize(struct s3_store *store, const struct upload *upload, int status,
                      const ckpt_call *call)
 {
     struct failure refusal = {0};
     failure_keep(&refusal, status);
-    struct s3_exchange exchange;
-    int rc = s3_peek(store, &exchange, upload->key, call);
-    const char *token = http_header(&exchange.response, TOKEN_HEADER);
-    bool ours = rc == CKPT_OK && token && strcmp(token, upload->token) == 0;
-    s3_exchange_free(&exchange);
+    bool ours;
+    int rc = look(&ours, store, upload, call);
     return ours || rc == CKPT_ETEMPORARY ? rc : failure_raise(&refusal);
 }
 
@@ -134,7 +143,13 @@ static int complete(struct s3_store *store, const struct upload *upload, const s
         .http = {.method = "POST", .parts = &(ckpt_bytes){list->data, list->size}, .part_count = 1},
         .expects = "CompleteMultipartUploadResult"};
     int rc = s3_send(store, &exchange, call);
-    if (rc == CKPT_EEXISTS || strcmp(exchange.code, "NoSuchUpload") == 0)
+    /* After a conflict, S3 will not finish this upload, whatever became of the other request. */
+    if (exchange.response.status == 409 || strcmp(exchange.code, "ConditionalRequestConflict") == 0)
+        rc = rc == CKPT_EACCESS
+                 ? rc
+                 : fail(CKPT_ECONFLICT, "%s; another writer was changing it: try again",
+                        ckpt_error_message());
+    if (rc == CKPT_EEXISTS || rc == CKPT_ECONFLICT || strcmp(exchange.code, "NoSuchUpload") == 0)
         rc = recognize(store, upload, rc, call);
     else if (strcmp(exchange.code, "AccessDenied") == 0) /* MinIO has by now forgotten the parts */
         rc = fail(rc, "%s; or the prefix was being emptied at that moment: try again",
@@ -145,12 +160,24 @@ static int complete(struct s3_store *store, const struct upload *upload, const s
     return rc;
 }
 
+/* Ceph keeps a condition on a PUT, and so passes the probe, but ignores one here. */
+static int check_key_is_free(struct s3_store *store, struct upload *upload, const ckpt_call *call)
+{
+    TRY(s3_check_conditions(store, call));
+    int rc = look(&upload->finished, store, upload, call);
+    if (rc == CKPT_OK && !upload->finished)
+        return fail(CKPT_EEXISTS, "%s/%s already exists", store->address, upload->key);
+    return rc == CKPT_ENOTFOUND || rc == CKPT_EACCESS ? CKPT_OK : rc;
+}
+
 int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
                      const ckpt_call *call)
 {
     struct upload *upload = handle;
-    if (flags & CKPT_PUT_IF_ABSENT)
-        TRY(s3_check_conditions(self, call));
+    if ((flags & CKPT_PUT_IF_ABSENT) && !(flags & CKPT_PUT_BEST_EFFORT))
+        TRY(check_key_is_free(self, upload, call));
+    if (upload->finished)
+        return CKPT_OK;
     struct buffer list = {0};
     int rc = list_parts(&list, upload, count);
     if (rc == CKPT_OK)
@@ -187,7 +214,6 @@ struct large_put {
     const ckpt_bytes *parts;
     size_t count;
     uint64_t part_size;
-    unsigned flags;
     const ckpt_call *call;
 };
 
@@ -195,16 +221,7 @@ struct upload_step {
     const struct large_put *put;
     uint32_t number;
     VEC(ckpt_bytes) slices;
-    bool in_doubt;
 };
-
-static int retry(call_attempt attempt, struct upload_step *step)
-{
-    const ckpt_call *call = step->put->call;
-    TRY(ckpt_call_check(call));
-    return call_with_retries(attempt, step, (int64_t)max_u64(ckpt_call_remaining_ms(call), 1),
-                             S3_RETRY_MS, call ? call->cancel : NULL);
-}
 
 static int attempt_part(void *arg, const ckpt_call *call)
 {
@@ -215,11 +232,8 @@ static int attempt_part(void *arg, const ckpt_call *call)
 
 static int attempt_finish(void *arg, const ckpt_call *call)
 {
-    struct upload_step *step = arg;
-    int rc =
-        s3_upload_finish(step->put->store, step->put->upload, step->number, step->put->flags, call);
-    step->in_doubt |= rc == CKPT_EUNKNOWN;
-    return rc;
+    const struct upload_step *step = arg;
+    return s3_upload_finish(step->put->store, step->put->upload, step->number, 0, call);
 }
 
 static int put_part(void *arg, unsigned worker, size_t index)
@@ -236,23 +250,22 @@ static int put_part(void *arg, unsigned worker, size_t index)
                           (ckpt_bytes){(const char *)put->parts[i].data + (from - at), to - from});
     }
     if (rc == CKPT_OK)
-        rc = retry(attempt_part, &step);
+        rc = s3_retry(attempt_part, &step, S3_RETRY_MS, put->call);
     VEC_FREE(&step.slices);
     return rc;
 }
 
 int s3_put_in_parts(struct s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
-                    uint64_t size, unsigned flags, const ckpt_call *call)
+                    uint64_t size, const ckpt_call *call)
 {
-    struct large_put put = {store, NULL, parts, count, storage_upload_part_size(size), flags, call};
+    struct large_put put = {store, NULL, parts, count, storage_upload_part_size(size), call};
     struct upload_step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
     TRY(s3_upload_begin(store, &put.upload, key, call));
     int rc = parallel_for(last.number, PARTS_IN_FLIGHT, put_part, &put);
     if (rc == CKPT_OK)
-        rc = retry(attempt_finish, &last);
+        rc = s3_retry(attempt_finish, &last, S3_RETRY_MS, call);
     struct failure outcome = {0};
-    failure_keep(&outcome,
-                 last.in_doubt && rc != CKPT_OK && rc != CKPT_EEXISTS ? CKPT_EUNKNOWN : rc);
+    failure_keep(&outcome, rc == CKPT_ECONFLICT ? CKPT_ETEMPORARY : rc); /* to start it again */
     s3_upload_end(store, put.upload,
                   &(ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = ABORT_MS});
     return failure_raise(&outcome);

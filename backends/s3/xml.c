@@ -112,6 +112,24 @@ void xml_put(struct buffer *out, const char *name, const char *text)
     buffer_printf(out, "</%s>", name);
 }
 
+/* By part, since S3 passes on other services' codes, as in KMS.ThrottlingException. */
+bool aws_is_throttling(const char *code)
+{
+    static const char *const parts[] = {"Throttl",
+                                        "SlowDown",
+                                        "TooManyRequests",
+                                        "RequestLimitExceeded",
+                                        "BandwidthLimitExceeded",
+                                        "LimitExceededException",
+                                        "ThroughputExceeded",
+                                        "TransactionInProgress",
+                                        "PriorRequestNotComplete"};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (strstr(code, parts[i]))
+            return true;
+    return false;
+}
+
 int64_t aws_parse_time(const char *text)
 {
     struct tm parts = {0}, zone = {0};

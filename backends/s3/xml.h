@@ -24,6 +24,9 @@ char *xml_text(const struct xml_node *node, const char *child);
 /* Appends <name>text</name>. The text must have no control characters. */
 void xml_put(struct buffer *out, const char *name, const char *text);
 
+/* Whether an error's code says to slow down, which it may do under any status. */
+bool aws_is_throttling(const char *code);
+
 /* Milliseconds since 1970 of an ISO 8601 time, or 0 if it is not one. */
 int64_t aws_parse_time(const char *text);
 

@@ -15,6 +15,8 @@ struct run_usage {
     const char *run;
     uint64_t checkpoints, logical, stored, shared, dead, held, other;
     struct buffer held_saves;
+    uint64_t old_versions; /* of the whole store */
+    bool knows_old_versions;
 };
 
 /* Something that checkpoints use: a chunk, the fixed part of a pack, or a manifest. */
@@ -118,14 +120,26 @@ static int add_size(void *sum, const char *key, uint64_t size)
     return CKPT_OK;
 }
 
-/* Only under our own keys: a store may share its folder or bucket with other things. */
+/* Only our own keys count: a store may share its folder or bucket with other things. */
+static const char *const own_prefixes[] = {KEY_MARKER, KEY_LOG,      KEY_SNAPSHOTS, KEY_SIGNALS,
+                                           KEY_LEASES, KEY_METADATA, CATALOG_FILE,  KEY_SAVES};
+
+static void sum_old_versions(struct usage_scan *scan)
+{
+    scan->total.knows_old_versions =
+        storage_old_version_bytes(scan->store->storage, own_prefixes, COUNT_OF(own_prefixes),
+                                  &scan->total.old_versions, NULL) == CKPT_OK;
+    if (!scan->total.knows_old_versions)
+        store_warn(scan->store, "the old versions in %s are not counted: %s",
+                   store_address(scan->store), ckpt_error_message());
+}
+
 static int sum_listed_sizes(struct usage_scan *scan)
 {
-    static const char *const prefixes[] = {KEY_MARKER, KEY_LOG,      KEY_SNAPSHOTS, KEY_SIGNALS,
-                                           KEY_LEASES, KEY_METADATA, CATALOG_FILE};
     struct storage *storage = scan->store->storage;
-    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        TRY(storage_list(storage, prefixes[i], "", add_size, &scan->total.other, NULL));
+    for (size_t i = 0; i < COUNT_OF(own_prefixes); i++)
+        if (strcmp(own_prefixes[i], KEY_SAVES) != 0)
+            TRY(storage_list(storage, own_prefixes[i], "", add_size, &scan->total.other, NULL));
     TRY(object_list_read(&scan->objects, storage, KEY_SAVES, NULL));
     scan->total.other += scan->objects.foreign_bytes;
     VEC_EACH (object, &scan->objects.objects) {
@@ -277,6 +291,7 @@ static int scan_usage(struct usage_scan *scan)
         TRY(count_held(scan, item));
     TRY(hold_each_unrecorded(scan->store, &scan->objects, count_unrecorded, scan));
     count_leftovers(scan);
+    sum_old_versions(scan);
     return CKPT_OK;
 }
 
@@ -284,13 +299,17 @@ static int scan_usage(struct usage_scan *scan)
 
 static void add_usage(ckpt_table *table, const struct run_usage *usage)
 {
-    uint64_t disk = usage->stored + usage->dead + usage->held + usage->other;
+    uint64_t disk = usage->stored + usage->dead + usage->held + usage->other + usage->old_versions;
     const uint64_t cells[] = {usage->checkpoints, usage->logical, usage->stored, usage->shared,
                               usage->dead,        usage->held,    disk};
     table_add_text(table, usage->run);
     for (size_t i = 0; i < COUNT_OF(cells); i++)
         table_add_integer(table, (int64_t)cells[i]);
     table_add_text(table, usage->held_saves.size > 0 ? buffer_text(&usage->held_saves) : NULL);
+    if (usage->knows_old_versions)
+        table_add_integer(table, (int64_t)usage->old_versions);
+    else
+        table_add_text(table, NULL);
 }
 
 static int compare_runs(const void *a, const void *b)
@@ -331,9 +350,9 @@ static void free_usage_scan(struct usage_scan *scan)
 
 int ckpt_store_usage(ckpt_table **table, ckpt_store *store)
 {
-    static const char *const columns[] = {"run",          "checkpoints",  "logical_bytes",
-                                          "stored_bytes", "shared_bytes", "dead_bytes",
-                                          "held_bytes",   "disk_bytes",   "held_saves"};
+    static const char *const columns[] = {
+        "run",        "checkpoints", "logical_bytes", "stored_bytes", "shared_bytes",
+        "dead_bytes", "held_bytes",  "disk_bytes",    "held_saves",   "old_version_bytes"};
     REQUIRE(table);
     *table = NULL;
     TRY(store_check(store));

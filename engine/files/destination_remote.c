@@ -64,6 +64,14 @@ static int add_output(struct remote_destination *destination, size_t index)
     return uploader_add(&added->object, destination->uploads, key, file->size);
 }
 
+static int refuse_existing(const struct remote_destination *destination, const char *key,
+                           bool stale)
+{
+    return fail(CKPT_EEXISTS, "%s/%s already exists%s; use overwrite to replace it",
+                storage_traits(destination->storage)->address, key,
+                stale ? ", and would be taken for the exported weights" : "");
+}
+
 static int inspect(void *arg, const char *key, uint64_t size)
 {
     (void)size;
@@ -77,9 +85,7 @@ static int inspect(void *arg, const char *key, uint64_t size)
     if (!same && !stale)
         return CKPT_OK;
     if (!options->overwrite)
-        return fail(CKPT_EEXISTS, "%s/%s already exists%s; use overwrite to replace it",
-                    storage_traits(destination->storage)->address, key,
-                    stale ? ", and would be taken for the exported weights" : "");
+        return refuse_existing(destination, key, stale);
     if (same && (destination_is_lone_file(options) || phase_of(key) == PHASE_OTHER_FILES)) {
         same->replaces = true;
         return CKPT_OK;
@@ -143,6 +149,20 @@ int remote_destination_write(struct remote_destination *destination,
     return uploader_write(destination->uploads, to->object, offset, bytes, size);
 }
 
+/* Something may have taken the name since the check. A last look tells that on any server, and a
+ * condition closes the gap on those that keep one. */
+static int finish_if_absent(const struct remote_destination *destination, const struct output *next)
+{
+    bool exists;
+    int rc = objects_exists(&exists, NULL, destination->storage, next->key, NULL);
+    TRY(rc == CKPT_EACCESS ? CKPT_OK : rc); /* an export need not be allowed to read */
+    if (exists)
+        return refuse_existing(destination, next->key, false);
+    rc = uploader_finish(destination->uploads, next->object,
+                         CKPT_PUT_IF_ABSENT | CKPT_PUT_BEST_EFFORT);
+    return rc == CKPT_EUNSUPPORTED ? uploader_finish(destination->uploads, next->object, 0) : rc;
+}
+
 static int finish(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
@@ -150,9 +170,8 @@ static int finish(void *arg, unsigned worker, size_t index)
     struct output *next = &destination->outputs[index];
     if (!next->object || phase_of(next->key) != destination->phase)
         return CKPT_OK;
-    /* Something may have taken the name since the check. */
-    TRY(uploader_finish(destination->uploads, next->object,
-                        destination->options.overwrite ? 0 : CKPT_PUT_IF_ABSENT));
+    TRY(destination->options.overwrite ? uploader_finish(destination->uploads, next->object, 0)
+                                       : finish_if_absent(destination, next));
     next->made = true;
     return CKPT_OK;
 }

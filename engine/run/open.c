@@ -463,6 +463,17 @@ int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
     return rc;
 }
 
+static void pass_on_advice(const ckpt_run *run)
+{
+    if (run->group.comm.rank != 0 || !run_is_job(run) || !may_write(run))
+        return;
+    ckpt_store *const stores[] = {run->store, run->mirror_store};
+    char advice[ERROR_MESSAGE_SIZE];
+    for (size_t i = 0; i < COUNT_OF(stores); i++)
+        if (stores[i] && storage_take_advice(stores[i]->storage, advice, sizeof advice))
+            store_warn(run->store, "%s", advice);
+}
+
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                   const ckpt_run_options *options)
 {
@@ -482,9 +493,11 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
         rc = census_take_afresh(&opened->nodes);
     if (rc == CKPT_OK)
         rc = run_open_mirror(opened, &settings);
-    if (rc == CKPT_OK)
-        *run = opened;
-    else
+    if (rc != CKPT_OK) {
         run_release(opened);
-    return rc;
+        return rc;
+    }
+    pass_on_advice(opened);
+    *run = opened;
+    return CKPT_OK;
 }

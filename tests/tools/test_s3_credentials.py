@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import threading
 import time
 from datetime import datetime, timedelta, timezone
 from urllib.parse import parse_qsl
@@ -288,3 +289,33 @@ def test_instance_credentials_need_a_session_and_can_be_turned_off(
         assert keys_used(**env) == ["KEY1", "KEY2"]
         metadata.answer = lambda _: None
         assert "no AWS credentials" in cli.fails("ls", store, env=env)
+
+
+@pytest.mark.parametrize("token", [403, 405, "silence"])
+def test_an_instance_that_gives_no_session_is_asked_without_one(
+    cli, store, issue, keys_used, token
+):
+    over = threading.Event()
+
+    def answer(request):
+        if request.method == "PUT" and token == "silence":
+            over.wait()
+            return None
+        if request.method == "PUT":
+            return Reply(token)
+        return as_json(issue()) if request.target.endswith("/trainer") else Reply(200, b"trainer")
+
+    with StandIn(answer) as metadata:
+        env = {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": metadata.url,
+            "AWS_EC2_METADATA_DISABLED": "false",
+            "AWS_METADATA_SERVICE_TIMEOUT": "3" if token == "silence" else "20",
+        }
+        try:
+            assert keys_used(**env) == ["KEY1"]
+        finally:
+            over.set()
+        metadata.requests.clear()
+        env["AWS_EC2_METADATA_V1_DISABLED"] = "true"
+        assert "no AWS credentials" in cli.fails("ls", store, env=env)
+        assert {request.method for request in metadata.requests} == {"PUT"}

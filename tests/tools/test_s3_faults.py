@@ -36,12 +36,24 @@ def steps(cli, store):
         error(503, "SlowDown"),
         error(500, "InternalError"),
         error(400, "RequestTimeout"),
+        error(400, "KMS.ThrottlingException"),
+        error(403, "RequestLimitExceeded"),
         error(200, "InternalError"),
         Reply(429),
         Reply(502, b"<html>Bad gateway"),
         lambda request: None,
     ],
-    ids=["503", "500", "request timeout", "inside a 200", "429", "502", "hang up"],
+    ids=[
+        "503",
+        "500",
+        "request timeout",
+        "throttled 400",
+        "throttled 403",
+        "inside a 200",
+        "429",
+        "502",
+        "hang up",
+    ],
 )
 def test_passing_errors_are_retried(cli, store, add, s3_proxy, fault):
     add("sft@1")
@@ -238,10 +250,89 @@ def test_a_server_without_conditional_writes_is_only_read(
     s3_proxy.requests.clear()
     for target in (store, store + "/new"):
         refusal = cli.fails("import", make_safetensors(), target, "sft@2")
-        assert f"{how} conditional writes" in refusal
+        assert f"{how} conditional writes" in refusal and "chunkpoint export" in refusal
     written = {request.target for request in s3_proxy.seen("PUT ")}
     assert written == {request.target for request in s3_proxy.seen("DELETE .*probe")}
     assert steps() == [1]
+
+
+def test_a_server_that_stops_keeping_conditions_with_versioning_is_noticed(
+    cli, store, add, steps, s3_proxy, make_safetensors
+):
+    def versioned(request):
+        reply = s3_proxy.forward(request, without="if-none-match")
+        reply.headers["x-amz-version-id"] = "1"
+        return reply
+
+    add("sft@1")
+    s3_proxy.on("PUT ", versioned, times=ALWAYS, skip=2)  # after the probe's two
+    assert "ignores conditional writes" in cli.fails("import", make_safetensors(), store, "sft@2")
+    assert steps() == [1]
+
+
+def test_a_limit_on_the_writes_to_one_key_is_waited_out(add, steps, s3_proxy):
+    refusals = {}
+
+    def limited(request):
+        left = refusals.get(request.target, 0)
+        refusals[request.target] = left - 1 if left else 2
+        return error(429, "TooManyRequests") if left else s3_proxy.forward(request)
+
+    s3_proxy.on("PUT |DELETE ", limited, times=ALWAYS)
+    add("sft@1")
+    assert steps() == [1]
+    assert len({request.target for request in s3_proxy.seen("PUT .*probe")}) == 1
+    assert len(s3_proxy.seen("DELETE .*probe")) == 3
+
+
+@pytest.mark.parametrize("takes_crc", [True, False])
+def test_object_lock_gets_the_checksums_that_it_requires(
+    cli, store, s3_proxy, make_safetensors, takes_crc
+):
+    def locked(request):
+        if CHECKSUM in request.headers and not takes_crc:
+            return error(501, "NotImplemented")
+        if CHECKSUM in request.headers or "content-md5" in request.headers:
+            return s3_proxy.relay(request)
+        return error(400, "InvalidRequest")
+
+    s3_proxy.on(r"PUT |POST .*\?delete", locked, times=ALWAYS)
+    cli("import", make_safetensors(noise(2**21)), store, "sft@1")
+    cli("verify", store)
+    cli("export", store, "sft", f"{store}-out/m.safetensors")
+    cli("rm", store, "sft@1")
+    cli("gc", store)
+    assert s3_proxy.seen("partNumber") and s3_proxy.seen(r"POST .*\?delete")
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(409, "ObjectLockedByBucketPolicy"),
+        error(403, "RetentionPolicyNotMet"),
+        error(400, "InvalidRequest", "Object is WORM protected and cannot be overwritten"),
+    ],
+)
+def test_a_lock_that_refuses_deletes_fails_only_gc(cli, store, add, steps, s3_proxy, refusal):
+    batch = Reply(200, b"<DeleteResult>" + refusal.body + b"</DeleteResult>")
+    s3_proxy.on("DELETE ", refusal, times=ALWAYS)
+    s3_proxy.on(r"POST .*\?delete", batch, times=ALWAYS)
+    add("sft@1")
+    add("sft@2")
+    cli("rm", store, "sft@1", status=None)
+    assert steps() == [2]
+    assert "once its retention ends" in cli.fails("gc", store)
+    s3_proxy.rules.clear()
+    cli("gc", store)
+    assert cli.json("du", store)[-1]["dead_bytes"] == 0
+
+
+def test_a_server_without_batches_has_keys_removed_one_by_one(cli, store, add, s3_proxy):
+    add("sft@1")
+    rule = s3_proxy.on(r"POST .*\?delete", error(400, "NotImplemented"), times=ALWAYS)
+    cli("rm", store, "sft@1")
+    cli("gc", store)
+    assert rule.fired and cli.json("du", store)[-1]["dead_bytes"] == 0
 
 
 def test_cleanup_goes_by_the_clock_of_the_server(cli, store, add, s3_proxy, s3_server):
@@ -306,6 +397,19 @@ def test_a_bucket_is_followed_to_its_region_once(add, s3_proxy, redirect):
     assert regions[0] == "us-east-1" and set(regions[1:]) == {"eu-north-1"}
 
 
+@pytest.mark.parametrize(
+    "redirect", [error(301, "PermanentRedirect"), error(400, "IllegalLocationConstraintException")]
+)
+def test_a_region_that_the_error_leaves_out_is_asked_for(add, s3_proxy, s3_server, redirect):
+    def by_region(request):
+        return s3_proxy.forward(request) if request.signed["region"] == "af-south-1" else redirect
+
+    s3_proxy.on("HEAD ", Reply(400, headers={"x-amz-bucket-region": "af-south-1"}))
+    s3_proxy.on("", by_region, times=ALWAYS)
+    add("sft@1")
+    assert [request.target for request in s3_proxy.seen("HEAD ")] == [f"/{s3_server.bucket}"]
+
+
 def test_a_redirect_cannot_name_a_host_or_go_on_for_ever(cli, store, s3_proxy):
     s3_proxy.on("", error(301, "PermanentRedirect", x_amz_bucket_region="localhost/"))
     assert "AWS_REGION" in cli.fails("ls", store)
@@ -362,7 +466,11 @@ def test_an_upload_survives_an_error_inside_a_200_and_a_lost_reply(large_export,
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [(error(200, "InvalidPart"), "InvalidPart"), (error(403, "AccessDenied"), "being emptied")],
+    [
+        (error(200, "InvalidPart"), "InvalidPart"),
+        (error(403, "AccessDenied"), "being emptied"),
+        (error(409, "ConditionalRequestConflict"), "another writer"),
+    ],
 )
 def test_a_failed_upload_leaves_nothing(large_export, s3_proxy, fault, words):
     s3_proxy.on(r"POST .*\?uploadId", fault, times=ALWAYS)

@@ -163,24 +163,53 @@ def test_a_failed_export_leaves_nothing(cli, store, place, model, s3_proxy, step
     assert not place.files() and not place.open_uploads()
 
 
-def test_files_that_finish_together_share_one_probe(cli, store, place, s3_proxy, tmp_path):
-    (tmp_path / "notes").mkdir()
-    for name in "abcdef":
-        (tmp_path / "notes" / name).write_text(name)
-    cli("import", tmp_path / "notes", store, "m@0")
+@pytest.fixture(params=["kept", "ignored", "refused"])
+def conditions(request, s3_proxy):
+    """What the server does with If-None-Match. Gives the function that answers so."""
+    how = request.param
+
+    def answer(sent):
+        if how == "refused" and "if-none-match" in sent.headers:
+            return error(501, "NotImplemented")
+        return s3_proxy.forward(sent, without="if-none-match" if how == "ignored" else "")
+
+    return answer
+
+
+def test_an_export_needs_no_conditional_writes(cli, store, place, model, s3_proxy, conditions):
+    cli("import", model, store, "m@0")
+    s3_proxy.on("", conditions, times=ALWAYS)
     cli("export", store, "m", place.address)
-    assert len(place.files()) == 6 and len(s3_proxy.seen("DELETE .*probe")) == 1
+    assert place.files() == files_of(model) and not s3_proxy.seen("probe")
+    assert "already exists" in cli.fails("export", store, "m", place.address)
 
 
-def test_an_object_that_appears_meanwhile_is_not_replaced(cli, store, place, model, s3_proxy):
+@pytest.mark.parametrize("name", ["config.json", "log.bin"], ids=["whole", "in parts"])
+def test_an_object_that_appears_meanwhile_is_not_replaced(
+    cli, store, place, model, s3_proxy, conditions, name
+):
     def get_there_first(request):
-        place.put({"config.json": b"theirs"})
+        place.put({name: b"theirs"})
         return s3_proxy.forward(request)
 
     cli("import", model, store, "m@0")
     s3_proxy.on("PUT .*partNumber", get_there_first)
-    assert "config.json" in cli.fails("export", store, "m", place.address)
-    assert place.files() == {"config.json": b"theirs"}
+    s3_proxy.on("", conditions, times=ALWAYS)
+    assert name in cli.fails("export", store, "m", place.address)
+    assert place.files() == {name: b"theirs"}
+
+
+def test_a_condition_keeps_an_object_that_appears_after_the_last_look(
+    cli, store, place, model, s3_proxy
+):
+    def get_there_first(request):
+        place.put({"log.bin": b"theirs"})
+        return s3_proxy.forward(request)
+
+    cli("import", model, store, "m@0")
+    s3_proxy.on("POST .*log.bin.uploadId", get_there_first)
+    assert "log.bin" in cli.fails("export", store, "m", place.address)
+    assert place.files() == {"log.bin": b"theirs"}
 
 
 def test_an_export_aborts_only_the_old_uploads_of_its_files(cli, store, place, s3_proxy, tmp_path):

@@ -101,6 +101,16 @@ static void print_held_saves(const ckpt_table *table)
     }
 }
 
+static void print_old_versions(const ckpt_table *table)
+{
+    int64_t bytes = row_integer(table, ckpt_table_rows(table) - 1, "old_version_bytes");
+    if (bytes > 0)
+        say(stdout,
+            "Old versions: %s of ON DISK, which a lifecycle rule with NoncurrentVersionExpiration "
+            "frees",
+            show_size((uint64_t)bytes).text);
+}
+
 static int run_du(struct invocation *invocation)
 {
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
@@ -111,6 +121,7 @@ static int run_du(struct invocation *invocation)
     }
     print_usage(invocation->table);
     print_held_saves(invocation->table);
+    print_old_versions(invocation->table);
     return DONE;
 }
 
@@ -124,7 +135,8 @@ const struct command du_command = {
         "LOGICAL is the size of the checkpoints as plain files, and STORED what they need\n"
         "here. Other runs also use the SHARED part. Nothing needs DEAD bytes. HELD bytes are\n"
         "of saves that were written whole but not committed, which a resume may adopt.\n"
-        "ON DISK adds saves under way, and for the whole store its log and catalog.",
+        "ON DISK adds saves under way, and for the whole store its log, its catalog, and the\n"
+        "old versions that a versioned bucket keeps.",
     .example = "ckpts",
     .run = run_du,
 };

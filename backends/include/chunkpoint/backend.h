@@ -65,7 +65,10 @@ enum {
      * Return CKPT_EUNKNOWN when the object may have been made. */
     CKPT_PUT_IF_ABSENT = 1 << 0,
     /* A small object that lets space be freed. It may use a reserve when storage is full. */
-    CKPT_PUT_ESSENTIAL = 1 << 1
+    CKPT_PUT_ESSENTIAL = 1 << 1,
+    /* With CKPT_PUT_IF_ABSENT: the caller has just seen the key free, so storage that may ignore
+     * the condition will do. */
+    CKPT_PUT_BEST_EFFORT = 1 << 2
 };
 
 /* Return anything but CKPT_OK to end the listing with that status. */
@@ -117,7 +120,8 @@ typedef struct ckpt_backend_ops {
     /* Writes one object in pieces; give all four functions or none. Parts are numbered from 0, are
      * put in any order from many threads, and may be put again. Finishing joins the first `count`
      * of them, with the promises of put. upload_end always comes last: it frees `upload`, and
-     * discards the parts unless the upload was finished. */
+     * discards the parts unless the upload was finished. CKPT_ECONFLICT from finishing says that
+     * only a new upload can succeed. */
     int (*upload_begin)(void *self, void **upload, const char *key, const ckpt_call *call);
     int (*upload_part)(void *self, void *upload, uint32_t number, const ckpt_bytes *parts,
                        size_t count, const ckpt_call *call);
@@ -145,6 +149,14 @@ typedef struct ckpt_backend_ops {
     /* Nonzero if the cache has a copy, good or bad. With CKPT_CAP_FILESYSTEM, if the kernel has all
      * of it in memory. */
     unsigned (*is_cached)(void *self, const char *key);
+
+    /* Where storage keeps what is removed or replaced: the size of that, under these prefixes. */
+    int (*old_version_bytes)(void *self, const char *const *prefixes, size_t count, uint64_t *bytes,
+                             const ckpt_call *call);
+
+    /* May write a line into `text`, which starts empty, on what a job's owner should change about
+     * this storage. It is asked once, with a short deadline, when a job opens a store to write. */
+    void (*advise)(void *self, char *text, size_t size, const ckpt_call *call);
 } ckpt_backend_ops;
 
 #define CKPT_BACKEND_OPS_INIT CKPT_STRUCT_INIT(ckpt_backend_ops)

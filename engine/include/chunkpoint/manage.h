@@ -144,9 +144,11 @@ CKPT_API int ckpt_store_lineage(ckpt_table **table, ckpt_store *store, const cha
  *     held_bytes     what only held saves need; such a save is written whole, and has no outcome
  *     disk_bytes     stored, dead and held bytes, and those of saves under way
  *     held_saves     "STEP:ID" for each of a run's, with spaces between, or null
+ *     old_version_bytes  what a versioned bucket keeps of removed and replaced objects; null for
+ *                    a run, and with a warning if they cannot be listed
  *
- * The last row adds what removed runs have left, unknown saves, metadata, the log, its snapshots,
- * and the catalog if it lies in the store. A backend's hidden files are not counted.
+ * The last row adds old versions, what removed runs have left, unknown saves, metadata, the log,
+ * its snapshots, and the catalog if it lies in the store. A backend's hidden files are not counted.
  */
 CKPT_API int ckpt_store_usage(ckpt_table **table, ckpt_store *store);
 

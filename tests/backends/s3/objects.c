@@ -51,7 +51,7 @@ Test(s3_objects, an_upload_knows_its_own_object_from_a_rival_one)
     expect_error(storage_upload_finish(second, 1, CKPT_PUT_IF_ABSENT, NULL), CKPT_EEXISTS, "/k");
     storage_upload_close(first);
     storage_upload_close(second);
-    cr_assert_not_null(strstr(ckpt_error_message(), "PreconditionFailed"));
+    cr_assert_not_null(strstr(ckpt_error_message(), "already exists"));
     cr_assert_str_eq(objects_text(io, "k"), "first");
     storage_close(io);
 }
@@ -80,7 +80,7 @@ Test(s3_objects, a_large_put_is_cut_into_parts_across_its_own)
                           {0},
                           {noise.data + 3, 40 * MIB - 3},
                           {noise.data + 40 * MIB, size - 40 * MIB}};
-    expect_ok(storage_put(io, "large", parts, COUNT_OF(parts), CKPT_PUT_IF_ABSENT, NULL));
+    expect_ok(storage_put(io, "large", parts, COUNT_OF(parts), 0, NULL));
     expect_contents(io, "large", noise.data, size);
     pages_free(&noise);
     storage_close(io);

@@ -1,9 +1,11 @@
 /* AWS's files, endpoints and addresses. Nothing here sends a request. */
+#include "backends/s3/checksum.h"
 #include "backends/s3/endpoint.h"
 #include "backends/s3/xml.h"
 #include "tests/backends/objects.h"
 #include "tests/support/minio.h"
 
+#include <openssl/evp.h>
 #include <stdlib.h>
 
 static struct aws_settings settings;
@@ -169,4 +171,53 @@ Test(s3_settings, xml_with_entities_of_its_own_is_not_a_reply)
     expect_ok(xml_parse(&root, &settings.arena, &text));
     cr_assert_null(root);
     buffer_free(&text);
+}
+
+Test(s3_settings, the_sections_of_a_file_inherit_from_its_default_section)
+{
+    write_file("AWS_SHARED_CREDENTIALS_FILE", "[both]\n[DEFAULT]\nkey = credentials\n[apart]\n");
+    expect_ok(load("[profile early]\n"
+                   "[DEFAULT]\nregion = shared\nkey = config\ns3 =\n a = 1\n b = 2\n"
+                   "[profile own]\nregion =\ns3 =\n a = 3\n"
+                   "[profile both]\nkey = own\n"));
+    cr_assert_str_eq(value("early", "region"), "shared");
+    cr_assert_str_eq(value("early", "key"), "config");
+    cr_assert_str_eq(value("early", "s3.b"), "2");
+    cr_assert_str_eq(value("own", "region"), "unset");
+    cr_assert_str_eq(value("own", "s3.a"), "3");
+    cr_assert_str_eq(value("own", "s3.b"), "unset");
+    cr_assert_str_eq(value("both", "key"), "credentials");
+    cr_assert_str_eq(value("apart", "region"), "unset");
+    cr_assert_str_eq(value("default", "region"), "unset");
+    cr_assert_not(aws_has_profile(&settings, "DEFAULT"));
+}
+
+Test(s3_settings, variables_in_the_paths_of_the_files_are_expanded)
+{
+    write_file("KEYS", "[default]\nkey = found\n");
+    setenv("AWS_SHARED_CREDENTIALS_FILE", "${KEYS}", 1);
+    expect_ok(load(""));
+    cr_assert_str_eq(value("default", "key"), "found");
+}
+
+Test(s3_settings, a_region_is_reached_in_the_domain_of_its_partition)
+{
+    cr_assert_str_eq(url_of("b-1", "[default]\nregion = eusc-de-east-1"),
+                     "https://b-1.s3.eusc-de-east-1.amazonaws.eu");
+    cr_assert_str_eq(url_of("b-1", "[default]\nregion = us-isob-east-1"),
+                     "https://b-1.s3.us-isob-east-1.sc2s.sgov.gov");
+}
+
+Test(s3_settings, checksums_have_their_published_values)
+{
+    const ckpt_bytes digits[] = {{"1", 1}, {0}, {"23456789", 8}};
+    struct checksum sum;
+    checksum_crc(&sum, digits, COUNT_OF(digits));
+    cr_assert_str_eq(sum.base64, "4waSgw==");
+    checksum_portable(&sum, digits, COUNT_OF(digits));
+    cr_assert_str_eq(sum.base64, "JfnnlDI7RTiF9RgfG2JNCw==");
+    cr_assert(EVP_default_properties_enable_fips(NULL, 1));
+    checksum_portable(&sum, digits, COUNT_OF(digits));
+    cr_assert_str_eq(sum.header, CHECKSUM_CRC_HEADER);
+    cr_assert_str_eq(sum.base64, "4waSgw==");
 }

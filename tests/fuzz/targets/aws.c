@@ -1,5 +1,6 @@
 /* One text, as the AWS config and credentials files, and as the JSON that gives credentials. The
  * settings are only looked up: none is followed to a program, a file or a server. */
+#include "backends/s3/options.h"
 #include "backends/s3/providers.h"
 #include "base/text.h"
 #include "tests/fuzz/harness/fuzz.h"
@@ -15,6 +16,9 @@ static void seed(struct buffer_list *seeds)
     seeds_add_text(seeds,
                    "# a note\n[profile \"default\"]\nservices = s\ncredential_process = a #\n"
                    "[services s]\ns3 =\n endpoint_url = http://localhost:9000/a/\n");
+    seeds_add_text(seeds, "[DEFAULT]\nregion = eusc-de-east-1\ns3 =\n sse_kms_key_id = k\n"
+                          " request_payer = true\n[default]\n[bucket bucket]\n"
+                          "storage_class = GLACIER_IR\nserver_side_encryption = aes256\n");
     seeds_add_text(seeds, "{\"Version\": 1, \"AccessKeyId\": \"i\", \"SecretAccessKey\": \"s\", "
                           "\"SessionToken\": \"t\", \"Token\": \"t\", "
                           "\"Expiration\": \"2030-01-02T03:04:05.6+01:00\"}");
@@ -32,6 +36,20 @@ static int choose_endpoint(struct aws_settings *settings)
     return CKPT_OK;
 }
 
+/* They go into headers. */
+static int read_options(const struct aws_settings *settings)
+{
+    struct s3_options options;
+    TRY(s3_options_read(&options, settings, "bucket"));
+    const char *const values[] = {options.encryption, options.kms_key, options.storage_class,
+                                  options.payer};
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        require(!values[i] || (*values[i] && !text_has_control(values[i])));
+    require(!options.kms_key ||
+            (options.encryption && text_starts_with(options.encryption, "aws:kms")));
+    return CKPT_OK;
+}
+
 static bool check_files(ckpt_bytes input)
 {
     char path[32];
@@ -42,7 +60,7 @@ static bool check_files(ckpt_bytes input)
                                     {"env", "", "AWS_SHARED_CREDENTIALS_FILE", path}};
     struct aws_settings settings, environment = {.entries = {variables, COUNT_OF(variables), 0}};
     bool valid = aws_settings_load(&settings, &environment) == CKPT_OK &&
-                 choose_endpoint(&settings) == CKPT_OK;
+                 choose_endpoint(&settings) == CKPT_OK && read_options(&settings) == CKPT_OK;
     aws_settings_free(&settings);
     close(fd);
     return valid;

@@ -1,4 +1,6 @@
-/* The Hub's replies while a repository is pinned and listed, and a range of a file is read. */
+/* The Hub's replies while a repository is pinned and listed, and a range of a file is read. The
+ * same text also stands for the file of logins, and for a path in a variable. */
+#include "backends/expand.h"
 #include "backends/hub/internal.h"
 #include "backends/key.h"
 #include "base/text.h"
@@ -13,6 +15,8 @@
 
 static void seed(struct buffer_list *seeds)
 {
+    seeds_add_text(seeds, "[a]\nhf_token = $HOME/${HOME}${\n[b]\r\nhf_token=t\r\n"
+                          "refresh_token = r\nexpires_at = 1\n\n[c]\n");
     seeds_add_text(seeds, COMMIT OK "[{\"type\": \"file\", \"path\": \"d/a\", \"size\": 5, "
                                     "\"oid\": \"" DIGITS "01234567\"}]" FIELD_BREAK RANGE("5"));
     seeds_add_text(
@@ -63,12 +67,30 @@ static int read_range(struct hub_repo *repo, struct listed_file *file, const can
     return rc;
 }
 
+static bool read_as_settings(ckpt_bytes input)
+{
+    struct arena arena = {0};
+    struct stored_login login;
+    char *text = fuzz_copy(input);
+    require_ok(hub_login_find(&login, &arena, text, "t"));
+    require(!login.start ||
+            (login.start > text && login.start < login.end && login.end <= text + strlen(text)));
+    require(!login.refresh_token || !strpbrk(login.refresh_token, "\r\n"));
+    const char *path = expand_variables(&arena, text);
+    require(path && (strchr(text, '$') || strcmp(path, text) == 0));
+    bool found = login.start != NULL;
+    mem_free(text);
+    arena_free(&arena);
+    return found;
+}
+
 static bool run(ckpt_bytes input)
 {
+    bool has_login = read_as_settings(input);
     const cancel_flag *cancel = server_script(input, watch);
     struct hub_repo *repo;
     if (hub_open(&repo, "hf://org/repo/d", 0, cancel) != CKPT_OK)
-        return false;
+        return has_login;
     /* These name files in the cache. */
     require(text_is_hex(repo->commit, COMMIT_DIGITS));
     for (size_t i = 0; i < repo->file_count; i++) {

@@ -10,6 +10,7 @@
 #define PAGE(kind, entries, end) \
     OK "<" kind "><EncodingType>url</EncodingType>" entries end "</" kind ">"
 #define LAST "<IsTruncated>false</IsTruncated>"
+#define VERSIONED OK "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
 #define LONG_AGO "2020-01-02T03:04:05.000Z"
 #define ERROR(status, code, more) \
     "HTTP/1.1 " status "\r\n\r\n<Error><Code>" code "</Code><Message>m.</Message>" more "</Error>"
@@ -42,6 +43,18 @@ static void seed(struct buffer_list *seeds)
         {"6" OK "<R><Result><Credentials><AccessKeyId>i</AccessKeyId><SecretAccessKey>s"
          "</SecretAccessKey><SessionToken>t</SessionToken><Expiration>" LONG_AGO
          "</Expiration></Credentials></Result></R>"},
+        {"7" VERSIONED,
+         PAGE("ListVersionsResult",
+              "<Version><Key>p/a</Key><IsLatest>false</IsLatest><Size>3</Size></Version>",
+              "<IsTruncated>true</IsTruncated><NextKeyMarker>p/a</NextKeyMarker>"
+              "<NextVersionIdMarker>v</NextVersionIdMarker>"),
+         PAGE("ListVersionsResult", "<DeleteMarker><Key>p/a</Key></DeleteMarker>", LAST)},
+        {"8" VERSIONED,
+         OK "<LifecycleConfiguration><Rule><Status>Enabled</Status><Filter><And><Prefix>p</Prefix>"
+            "</And></Filter><NoncurrentVersionExpiration/></Rule></LifecycleConfiguration>"},
+        {"1" ERROR("301", "PermanentRedirect", ""),
+         "HTTP/1.1 400 Bad\r\nx-amz-bucket-region: eusc-de-east-1\r\n\r\n",
+         "HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-9/12\r\n\r\n23456789"},
     };
     for (size_t i = 0; i < COUNT_OF(scripts); i++) {
         struct buffer *added = seeds_add(seeds);
@@ -122,10 +135,24 @@ static int assume_role(struct s3_store *store, const ckpt_call *call)
     return rc;
 }
 
+static int count_versions(struct s3_store *store, const ckpt_call *call)
+{
+    return s3_ops.old_version_bytes(store, (const char *[]){"a"}, 1, &(uint64_t){0}, call);
+}
+
+static int advise(struct s3_store *store, const ckpt_call *call)
+{
+    char text[ERROR_MESSAGE_SIZE] = "";
+    s3_ops.advise(store, text, sizeof text, call);
+    require(!text_has_control(text));
+    return CKPT_OK;
+}
+
 static bool run(ckpt_bytes input)
 {
     static int (*const operations[])(struct s3_store *, const ckpt_call *) = {
-        list, get, remove_two, upload, clear_debris, put_if_absent, assume_role};
+        list,          get,         remove_two,     upload, clear_debris,
+        put_if_absent, assume_role, count_versions, advise};
     size_t chosen = (uint8_t)(fuzz_byte(&input) - '0') % COUNT_OF(operations);
     ckpt_call call = {.started_ms = clock_steady_ms(),
                       .timeout_ms = INT32_MAX,
