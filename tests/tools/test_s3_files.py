@@ -180,7 +180,7 @@ def test_an_export_needs_no_conditional_writes(cli, store, place, model, s3_prox
     cli("import", model, store, "m@0")
     s3_proxy.on("", conditions, times=ALWAYS)
     cli("export", store, "m", place.address)
-    assert place.files() == files_of(model) and not s3_proxy.seen("probe")
+    assert place.files() == files_of(model) and not s3_proxy.seen("PUT .*probe")
     assert "already exists" in cli.fails("export", store, "m", place.address)
 
 

@@ -71,7 +71,7 @@ static bool read_as_settings(ckpt_bytes input)
 {
     struct arena arena = {0};
     struct stored_login login;
-    char *text = fuzz_copy(input);
+    char *text = fuzz_text(input);
     require_ok(hub_login_find(&login, &arena, text, "t"));
     require(!login.start ||
             (login.start > text && login.start < login.end && login.end <= text + strlen(text)));
