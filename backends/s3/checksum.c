@@ -44,7 +44,7 @@ bool checksum_crc_is_fast(void)
 }
 #endif
 
-void checksum_crc(struct checksum *out, const ckpt_bytes *parts, size_t count)
+void checksum_crc(struct s3_checksum *out, const ckpt_bytes *parts, size_t count)
 {
     uint32_t (*extend)(uint32_t, ckpt_bytes) = extend_slowly;
     if (checksum_crc_is_fast())
@@ -57,7 +57,7 @@ void checksum_crc(struct checksum *out, const ckpt_bytes *parts, size_t count)
     EVP_EncodeBlock((uint8_t *)out->base64, (const uint8_t *)&crc, sizeof crc);
 }
 
-void checksum_portable(struct checksum *out, const ckpt_bytes *parts, size_t count)
+void checksum_portable(struct s3_checksum *out, const ckpt_bytes *parts, size_t count)
 {
     uint8_t md5[16];
     EVP_MD_CTX *context = EVP_MD_CTX_new();

@@ -49,13 +49,13 @@ struct s3_exchange {
     const char *verb; /* for messages: "cannot VERB s3://..." */
     const char *key;  /* below the root; NULL addresses the bucket */
     struct aws_pair query[AWS_MOST_PAIRS];
-    struct aws_pair headers[2]; /* beside the checksum and those of the store's options */
-    struct http_request http;   /* the method, the body, and the range to read */
-    const char *expects;        /* the root element of a good reply, if that is XML */
-    struct checksum checksum;   /* a PUT gets one by itself, if it needs one */
-    bool is_unsigned;           /* its body is guarded by that checksum alone */
-    bool creates_object;        /* so that it takes the encryption and the storage class */
-    bool puts_object;           /* whole, so that it can be sent again */
+    struct aws_pair headers[2];  /* beside the checksum and those of the store's options */
+    struct http_request http;    /* the method, the body, and the range to read */
+    const char *expects;         /* the root element of a good reply, if that is XML */
+    struct s3_checksum checksum; /* a PUT gets one by itself, if it needs one */
+    bool is_unsigned;            /* its body is guarded by that checksum alone */
+    bool creates_object;         /* so that it takes the encryption and the storage class */
+    bool puts_object;            /* whole, so that it can be sent again */
 
     struct http_response response;
     const struct xml_node *xml;

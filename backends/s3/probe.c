@@ -104,7 +104,7 @@ bool s3_keeps_checksums(struct s3_store *store, const ckpt_call *call)
         return store->keeps_checksums;
     const ckpt_bytes body = {"?", 1};
     struct s3_exchange exchange = s3_put_exchange(probe.key, &body, 1, false);
-    exchange.checksum = (struct checksum){CHECKSUM_CRC_HEADER, "AQIDBA=="};
+    exchange.checksum = (struct s3_checksum){CHECKSUM_CRC_HEADER, "AQIDBA=="};
     exchange.is_unsigned = true;
     exchange.puts_object = false; /* a denial is not worth waiting out */
     if (s3_send(store, &exchange, call) == CKPT_OK)

@@ -211,7 +211,7 @@ Test(s3_settings, a_region_is_reached_in_the_domain_of_its_partition)
 Test(s3_settings, checksums_have_their_published_values)
 {
     const ckpt_bytes digits[] = {{"1", 1}, {0}, {"23456789", 8}};
-    struct checksum sum;
+    struct s3_checksum sum;
     checksum_crc(&sum, digits, COUNT_OF(digits));
     cr_assert_str_eq(sum.base64, "4waSgw==");
     checksum_portable(&sum, digits, COUNT_OF(digits));
