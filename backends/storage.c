@@ -526,11 +526,14 @@ bool storage_take_advice(struct storage *storage, char *text, size_t size)
     enum {
         ADVICE_MS = 10000
     };
+    int64_t timeout_ms = storage->timeout_ms > 0 && storage->timeout_ms < ADVICE_MS
+                             ? storage->timeout_ms
+                             : ADVICE_MS;
     *text = 0;
     if (storage->backend.ops.advise && !atomic_exchange(&storage->has_advised, true))
         storage->backend.ops.advise(
             storage->self, text, size,
-            &(ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = ADVICE_MS});
+            &(ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = timeout_ms});
     return *text;
 }
 

@@ -115,7 +115,7 @@ int s3_add_old_versions(struct s3_store *store, const char *prefix, uint64_t *by
                         const ckpt_call *call);
 int s3_old_version_bytes(void *self, const char *const *prefixes, size_t count, uint64_t *bytes,
                          const ckpt_call *call);
-void s3_advise(void *self, char *text, size_t size, const ckpt_call *call);
+void s3_advise_on_versions(struct s3_store *store, char *text, size_t size, const ckpt_call *call);
 
 int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *call);
 int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *parts, size_t count,

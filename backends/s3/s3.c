@@ -5,6 +5,7 @@
 #include "backends/key.h"
 #include "backends/s3/internal.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -96,6 +97,16 @@ static int s3_open(void **self, ckpt_backend_traits *traits, const char *address
     traits->address = store->address;
     *self = store;
     return CKPT_OK;
+}
+
+/* Nothing else would tell a job, before its first save, that a store which was copied here cannot
+ * be written. */
+static void s3_advise(void *self, char *text, size_t size, const ckpt_call *call)
+{
+    if (s3_check_conditions(self, call) == CKPT_EUNSUPPORTED)
+        snprintf(text, size, "%s", ckpt_error_message());
+    else
+        s3_advise_on_versions(self, text, size, call);
 }
 
 const ckpt_backend_ops s3_ops = {

@@ -79,9 +79,8 @@ static bool has_rule(struct s3_store *store, const ckpt_call *call)
     return found;
 }
 
-void s3_advise(void *self, char *text, size_t size, const ckpt_call *call)
+void s3_advise_on_versions(struct s3_store *store, char *text, size_t size, const ckpt_call *call)
 {
-    struct s3_store *store = self;
     enum versioning versioning;
     ask_versioning(&versioning, store, call);
     if (versioning == VERSIONING_ENABLED && !has_rule(store, call))

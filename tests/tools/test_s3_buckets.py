@@ -135,6 +135,13 @@ def test_no_permission_to_ask_about_versions_is_no_failure(cli, make_bucket, s3_
     assert ("s3:ListBucketVersions" in cli("du", store).stderr) == bool(versioning)
 
 
+def test_a_job_hears_at_once_that_a_store_cannot_be_written(s3_store, s3_proxy):
+    assert train(s3_store) == []
+    s3_proxy.on("PUT ", lambda r: s3_proxy.forward(r, without="if-none-match"), times=ALWAYS)
+    (line,) = train(s3_store, steps=0)
+    assert "ignores conditional writes" in line
+
+
 def test_settings_reach_every_object_of_a_store_its_mirror_and_an_export(
     cli, client, make_bucket, s3_proxy, monkeypatch, tmp_path
 ):

@@ -143,7 +143,7 @@ static int count_versions(struct s3_store *store, const ckpt_call *call)
 static int advise(struct s3_store *store, const ckpt_call *call)
 {
     char text[ERROR_MESSAGE_SIZE] = "";
-    s3_ops.advise(store, text, sizeof text, call);
+    s3_advise_on_versions(store, text, sizeof text, call);
     require(!text_has_control(text));
     return CKPT_OK;
 }
