@@ -5,6 +5,7 @@
 #include "backends/key.h"
 #include "backends/s3/internal.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -57,6 +58,7 @@ static int set_up(struct s3_store *store, const char *address)
     struct aws_endpoint endpoint;
     TRY(aws_settings_load(settings, NULL));
     TRY(parse_address(store, address));
+    TRY(s3_options_read(&store->options, settings, store->bucket));
     TRY(aws_region_choose(&store->region, settings));
     TRY(aws_endpoint_of_bucket(&endpoint, &settings->arena, settings, store->bucket,
                                &store->region));
@@ -97,6 +99,16 @@ static int s3_open(void **self, ckpt_backend_traits *traits, const char *address
     return CKPT_OK;
 }
 
+/* Nothing else would tell a job, before its first save, that a store which was copied here cannot
+ * be written. */
+static void s3_advise(void *self, char *text, size_t size, const ckpt_call *call)
+{
+    if (s3_check_conditions(self, call) == CKPT_EUNSUPPORTED)
+        snprintf(text, size, "%s", ckpt_error_message());
+    else
+        s3_advise_on_versions(self, text, size, call);
+}
+
 const ckpt_backend_ops s3_ops = {
     .struct_size = sizeof(ckpt_backend_ops),
     .open = s3_open,
@@ -112,4 +124,6 @@ const ckpt_backend_ops s3_ops = {
     .upload_finish = s3_upload_finish,
     .upload_end = s3_upload_end,
     .version = s3_version,
+    .old_version_bytes = s3_old_version_bytes,
+    .advise = s3_advise,
 };
