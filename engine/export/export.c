@@ -191,6 +191,23 @@ static int fill_report(ckpt_table *report, const struct export_plan *plan)
     return table_status(report);
 }
 
+/* Storage may refuse to finish an upload that met another request, and take only a new one. */
+static int write_destination(struct export_job *job, ckpt_op *op,
+                             const struct destination_options *options)
+{
+    enum {
+        MOST_ATTEMPTS = 3
+    };
+    for (unsigned attempts = 1;; attempts++) {
+        TRY(destination_open(&job->destination, job->plan.request->destination, options));
+        TRY(write_files(job, op));
+        int rc = destination_commit(job->destination);
+        if (rc != CKPT_ECONFLICT || attempts == MOST_ATTEMPTS)
+            return rc;
+        destination_close(job->destination);
+    }
+}
+
 static int run_export(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"path", "bytes"};
@@ -213,9 +230,7 @@ static int run_export(ckpt_op *op, void *arg)
         .check_replace_arg = &plan->base_files,
         .cancel = &op_meter(op)->cancel,
         .timeout_ms = checkpoint_store(job->request.checkpoint)->options.timeout_ms};
-    TRY(destination_open(&job->destination, plan->request->destination, &options));
-    TRY(write_files(job, op));
-    TRY(destination_commit(job->destination));
+TRY(write_destination(job, op, &options));
     base_files_warn_of_additions(&plan->base_files, checkpoint_store(job->request.checkpoint));
     return fill_report(report, plan);
 }

@@ -476,3 +476,9 @@ def test_a_failed_upload_leaves_nothing(large_export, s3_proxy, fault, words):
     s3_proxy.on(r"POST .*\?uploadId", fault, times=ALWAYS)
     done, exists = large_export(status=1)
     assert words in done.stderr and not exists
+
+
+def test_an_upload_that_meets_a_conflict_is_started_again(large_export, s3_proxy):
+    s3_proxy.on(r"POST .*\?uploadId", error(409, "ConditionalRequestConflict"))
+    assert large_export(status=0)[1]
+    assert len(s3_proxy.seen(r"POST .*\?uploads")) == 2
