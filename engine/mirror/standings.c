@@ -107,6 +107,13 @@ static uint64_t inherited_generation(uint64_t *jobs, const struct standings *sta
     }
 }
 
+/* Jobs on different disks may have chosen the same generation. */
+static bool is_of_other_job(const struct summary *a, const struct summary *b)
+{
+    return a->generation != b->generation ||
+           (uid_is_set(a->claim) && uid_is_set(b->claim) && !uid_equal(a->claim, b->claim));
+}
+
 /* It must not pass a later checkpoint of this disk's that the mirror has already. */
 static uint64_t highest_generation(const struct standings *standings,
                                    const struct standing *standing,
@@ -118,8 +125,7 @@ static uint64_t highest_generation(const struct standings *standings,
         if (known && known->summary.generation == 0)
             return 0;
         if (known)
-            return known->summary.generation -
-                   (later->summary.generation != standing->summary.generation);
+            return known->summary.generation - is_of_other_job(&later->summary, &standing->summary);
     }
     return UINT64_MAX;
 }
@@ -169,6 +175,20 @@ static void count_revision(struct summary *summary, const struct standings *stan
     summary->revision = (uint32_t)max_u64(summary->revision, revision);
 }
 
+/* It may repeat the step that its job resumed from, of which the mirror has had more saves. */
+static void pass_ancestor(struct summary *summary, const struct standing *standing,
+                          const struct run_state *mirrored)
+{
+    for (uint32_t saves = 1; standing && standing->summary.step == summary->step; saves++) {
+        const struct checkpoint_state *known = find_arrived(mirrored, standing->summary.parent);
+        if (known && known->summary.generation == summary->generation &&
+            known->summary.step == summary->step)
+            summary->revision =
+                (uint32_t)max_u64(summary->revision, known->summary.revision + saves);
+        standing = standing->parent;
+    }
+}
+
 /* The mirror may have given an ancestor a higher generation than it has here, and each job since
  * comes one later. They all stay below another job that has claimed the run. */
 void standings_place(struct summary *summary, const struct standings *standings,
@@ -192,6 +212,7 @@ void standings_place(struct summary *summary, const struct standings *standings,
     uint64_t wanted = min_u64(highest, is_lifted ? inherited + jobs : summary->generation);
     summary->generation =
         min_u64(max_u64(inherited, wanted), lowest_later_of_job(summary, mirrored));
+    pass_ancestor(summary, standing, mirrored);
 }
 
 /* The last of its ancestors that the mirror has, or NULL. */

@@ -54,6 +54,48 @@ Test(authority, what_descends_from_the_mirrors_latest_outranks_it_without_a_clai
     cr_assert_str_eq(mirror_steps(), "4 5");
 }
 
+static const char *ask_mirror(const char *sql)
+{
+    ckpt_store *mirror = fixture_store("mirror");
+    const char *rows = query_text(mirror, sql);
+    ckpt_store_close(mirror);
+    return rows;
+}
+
+static void save_step_1_twice(struct rank *rank)
+{
+    expect_ok(cluster_save(rank, 1, (ckpt_save_options){.metadata = "1"}));
+    expect_ok(cluster_save(rank, 1, (ckpt_save_options){.metadata = "2"}));
+}
+
+static void claim_in_vain(struct rank *rank)
+{
+    cluster_expect_resume(rank, NULL, 1);
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .status = CKPT_EACCESS});
+    expect_ok(cluster_save_loss(rank, 2, 1));
+    expect_error(cluster_await_mirror(rank), CKPT_EACCESS, "the mirror is behind");
+    cluster_die(rank);
+}
+
+static void repeat_step_1_unheard(struct rank *rank)
+{
+    cluster_expect_resume(rank, NULL, 1);
+    faults_add((struct fault){.ops = FAULT_PUT, .status = CKPT_EACCESS});
+    expect_ok(cluster_save(rank, 1, (ckpt_save_options){.metadata = "3"}));
+    cluster_die(rank);
+}
+
+Test(authority, a_repeat_of_the_resumed_step_outranks_every_earlier_save_of_it_without_a_claim)
+{
+    cluster_run((struct job){"a", .body = save_step_1_twice});
+    cluster_run((struct job){"c", .body = claim_in_vain});
+    cluster_run((struct job){"b", .body = repeat_step_1_unheard});
+    expect_ok(disk_drain(NULL, 'b'));
+    ckpt_store *disk = cluster_disk('b');
+    expect_text(ask_mirror("SELECT latest_id FROM runs"), id_of(disk, "run@latest"));
+    ckpt_store_close(disk);
+}
+
 static void roll_back(struct rank *rank)
 {
     cluster_expect_resume(rank, "2", 2);

@@ -38,6 +38,7 @@ struct attempt {
     bool is_scored_late, has_been_scored;
     struct version *acknowledged; /* as this */
     bool was_refused;             /* some rank was told that it had failed */
+    bool was_in_doubt;            /* some rank was not told how it had ended */
     bool has_failed; /* and not for a conflict, of which it may hear once every share is durable */
 };
 

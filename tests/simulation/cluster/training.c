@@ -240,7 +240,7 @@ static unsigned step_refusals(const struct attempt *save)
                     facts_have_two_roots();
     VEC_EACH (other, &facts.attempts)
         is_taken |= other < save && other->launch == save->launch && other->step == save->step &&
-                    !other->acknowledged;
+                    (!other->acknowledged || other->was_in_doubt);
     return is_taken ? EXISTS : 0;
 }
 
@@ -257,6 +257,7 @@ static void take_answer(const struct rank *rank, struct turn *turn, ckpt_op *op,
         check_acknowledged(save, op);
     if (process_self()->dead)
         return;
+    save->was_in_doubt |= in_doubt;
     save->was_refused |= status != CKPT_OK && !in_doubt;
     save->has_failed |= status != CKPT_OK && !in_doubt && status != CKPT_ECONFLICT;
     require(!save->was_refused || !save->acknowledged, "a save succeeded on some ranks only");
