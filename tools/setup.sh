@@ -142,3 +142,11 @@ conda_program() {
         quietly "$installer" create --yes --prefix "$prefix" --override-channels -c conda-forge "$2"
     ) 9>"$prefix.lock" && echo "$prefix/bin/$1"
 }
+
+# stop_server ID FOLDER   Ends a scratch server, if it was started, and removes its folder.
+stop_server() {
+    if [[ $1 ]] && kill -KILL "$1" 2>/dev/null; then
+        wait "$1" 2>/dev/null || true
+    fi
+    rm -rf -- "$2"
+}

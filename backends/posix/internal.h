@@ -10,12 +10,18 @@
 #include <limits.h>
 #include <pthread.h>
 #include <sys/types.h>
+#include <sys/vfs.h>
+
+#define WHAT_TO_DO_INSTEAD \
+    "Give a bucket's s3:// address in place of its mount, or keep the store on a disk, NFS or " \
+    "Lustre and export to here"
 
 enum {
     DIRECT_ALIGNMENT = 4096,
     DIRECT_SMALLEST = 256 * KIB, /* below this, the page cache costs little */
     SLICE_BYTES = 32 * MIB,      /* moved between two looks at the deadline */
-    DURABLE_FOLDERS = 12
+    DURABLE_FOLDERS = 12,
+    TYPE_BYTES = 64
 };
 
 /* A folder whose own name, and its parents' names, are known to be on disk. It is held open so
@@ -30,11 +36,20 @@ struct durable_folder {
 struct posix_store {
     char root[PATH_MAX]; /* absolute, with no symbolic links */
     bool local;
+    char untrusted_type[TYPE_BYTES]; /* of a FUSE mount that is only read; otherwise empty */
 
     pthread_mutex_t lock; /* guards the rest */
     struct durable_folder durable[DURABLE_FOLDERS];
     uint64_t uses;
 };
+
+/* filesystem.c. It is the one that holds the store, or will once that is made. */
+
+int filesystem_examine(struct posix_store *store); /* fills in what the store knows of it */
+int filesystem_describe(const struct posix_store *store, struct statfs *info);
+
+/* Comes before every change. A refusal is that of a read-only disk, which readers put up with. */
+int filesystem_check_trusted(const struct posix_store *store);
 
 /* path.c. Every `path` that is written to holds PATH_MAX bytes. */
 
@@ -42,6 +57,9 @@ int path_of_address(char *path, const char *address);
 
 /* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
 int path_open(const struct posix_store *store, const char *path, int flags);
+
+/* Makes the next lookup of a missing name as good as the server's. Returns 0, or -1 and errno. */
+int path_forget_absence(int folder, const char *name);
 
 bool errno_is_absence(int error);
 

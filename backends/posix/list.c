@@ -75,6 +75,16 @@ static bool wants_type(const struct walk *walk, mode_t mode)
     return S_ISREG(mode) || (walk->leftovers && S_ISDIR(mode));
 }
 
+/* The folder has just shown the name, so its absence may be only a memory. As fstatat(2). */
+static int examine(const struct walk *walk, const struct walk_level *level, const char *name,
+                   struct stat *info)
+{
+    int folder = dirfd(level->folder), rc = fstatat(folder, name, info, 0);
+    if (rc == 0 || errno != ENOENT || walk->store->local)
+        return rc;
+    return path_forget_absence(folder, name) == 0 ? fstatat(folder, name, info, 0) : -1;
+}
+
 static int consider(const struct walk *walk, struct walk_level *level, const struct dirent *entry)
 {
     const char *name = entry->d_name;
@@ -89,7 +99,7 @@ static int consider(const struct walk *walk, struct walk_level *level, const str
     unsigned type = entry->d_type;
     if ((as_file || as_folder) && (type == DT_LNK || type == DT_UNKNOWN)) {
         struct stat info;
-        if (fstatat(dirfd(level->folder), name, &info, 0) != 0)
+        if (examine(walk, level, name, &info) != 0)
             return fail_unless_gone(walk, key);
         type = IFTODT(info.st_mode);
     }
@@ -124,7 +134,7 @@ static int read_keys(const struct walk *walk, struct walk_level *level)
 static int visit_file(const struct walk *walk, const struct walk_level *level, const char *key)
 {
     struct stat info;
-    if (fstatat(dirfd(level->folder), key + strlen(level->key), &info, 0) != 0)
+    if (examine(walk, level, key + strlen(level->key), &info) != 0)
         return fail_unless_gone(walk, key);
     return wants_type(walk, info.st_mode) ? walk->visit(walk, key, &info) : CKPT_OK;
 }
@@ -226,6 +236,7 @@ static int remove_if_old(const struct walk *walk, const char *key, const struct 
 
 int posix_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)
 {
+    TRY(filesystem_check_trusted(self));
     struct failure first = {0};
     TRY(walk_from_prefix(&(struct walk){.store = self,
                                         .prefix = prefix,

@@ -56,8 +56,18 @@ int path_of_address(char *path, const char *address)
     return CKPT_OK;
 }
 
-/* A client forgets the names that it found missing once it sees that their folder has changed, so
- * ask the server about the folder. The folder may be wrongly missing too. */
+/* An NFS client forgets the names that it found missing once it sees that their folder has changed.
+ * SMB and FUSE clients keep them for a set time, but look a name up afresh if it is to be created.
+ * Linking a folder to it does that, needs no right to write, and then always fails. */
+int path_forget_absence(int folder, const char *name)
+{
+    struct statx fresh;
+    if (linkat(folder, ".", folder, name, 0) != 0 && errno == EEXIST)
+        return 0;
+    return statx(folder, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
+}
+
+/* The folder may be wrongly missing too. */
 int path_open(const struct posix_store *store, const char *path, int flags)
 {
     int fd = open(path, flags | O_CLOEXEC);
@@ -68,8 +78,7 @@ int path_open(const struct posix_store *store, const char *path, int flags)
     int parent = path_open(store, folder, O_PATH | O_DIRECTORY);
     if (parent < 0)
         return -1;
-    struct statx fresh;
-    if (statx(parent, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh) == 0)
+    if (path_forget_absence(parent, name) == 0)
         fd = openat(parent, name, flags | O_CLOEXEC);
     int error = errno;
     close(parent);

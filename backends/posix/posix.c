@@ -7,40 +7,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
-
-/* The filesystem that holds the store, or will once it is made. */
-static int describe_filesystem(const struct posix_store *store, struct statfs *info)
-{
-    char path[PATH_MAX];
-    memcpy(path, store->root, sizeof path);
-    while (statfs(path, info) != 0) {
-        if (errno != ENOENT || !path[1])
-            return fail_errno(errno, "cannot examine the filesystem of %s", path);
-        path_split(path, path);
-    }
-    return CKPT_OK;
-}
-
-/* Whatever is not known to belong to one host is treated as shared, which is always safe. */
-static bool is_local(const struct statfs *info)
-{
-    static const uint32_t types[] = {
-        0x0000ef53, /* ext2, ext3, ext4 */
-        0x58465342, /* XFS */
-        0x9123683e, /* Btrfs */
-        0x2fc12fc1, /* ZFS */
-        0xf2f52010, /* F2FS */
-        0xca451a4e, /* bcachefs */
-        0x01021994, /* tmpfs */
-        0x794c7630, /* overlay */
-    };
-    for (size_t i = 0; i < COUNT_OF(types); i++)
-        if ((uint32_t)info->f_type == types[i])
-            return true;
-    return false;
-}
 
 static int posix_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                       const ckpt_call *call)
@@ -50,15 +17,13 @@ static int posix_open(void **self, ckpt_backend_traits *traits, const char *addr
     struct posix_store *store = mem_alloc(1, sizeof *store);
     if (!store)
         return CKPT_ENOMEM;
-    struct statfs filesystem;
     int rc = path_of_address(store->root, address);
     if (rc == CKPT_OK)
-        rc = describe_filesystem(store, &filesystem);
+        rc = filesystem_examine(store);
     if (rc != CKPT_OK) {
         mem_free(store);
         return rc;
     }
-    store->local = is_local(&filesystem);
     pthread_mutex_init(&store->lock, NULL);
     traits->caps = CKPT_CAP_WRITE | CKPT_CAP_FILESYSTEM;
     traits->alignment = DIRECT_ALIGNMENT;
@@ -152,6 +117,7 @@ static int remove_object(const struct posix_store *store, const char *key)
 /* One file that cannot be removed must not keep the others' space. */
 static int posix_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
 {
+    TRY(filesystem_check_trusted(self));
     struct failure first = {0};
     for (size_t i = 0; i < count; i++) {
         TRY(ckpt_call_check(call));
@@ -188,7 +154,7 @@ static int posix_free_space(void *self, uint64_t *bytes, const ckpt_call *call)
 {
     (void)call;
     struct statfs info;
-    TRY(describe_filesystem(self, &info));
+    TRY(filesystem_describe(self, &info));
     *bytes = info.f_blocks == 0 ? UINT64_MAX : info.f_bavail * (uint64_t)info.f_frsize;
     return CKPT_OK;
 }

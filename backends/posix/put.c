@@ -90,7 +90,7 @@ static int name_if_absent(const struct draft *draft)
         if (error == EINVAL || error == ENOSYS)
             return fail(CKPT_EUNSUPPORTED,
                         "cannot write %s safely: its filesystem has neither hard links nor "
-                        "exclusive renames",
+                        "exclusive renames. " WHAT_TO_DO_INSTEAD,
                         draft->path);
     }
     if (error == EEXIST)
@@ -142,6 +142,7 @@ int posix_put(void *self, const char *key, const ckpt_bytes *parts, size_t count
     if (text_starts_with(key, HIDDEN_PREFIX) || strstr(key, "/" HIDDEN_PREFIX))
         return fail(CKPT_EINVAL, "cannot write %s: names that start with %s are reserved", key,
                     HIDDEN_PREFIX);
+    TRY(filesystem_check_trusted(store));
     bool essential = flags & CKPT_PUT_ESSENTIAL;
     int rc;
     do

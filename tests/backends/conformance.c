@@ -72,6 +72,7 @@ static struct storage *io;
     ON(shared, behaviour)        \
     ON(memory, behaviour)        \
     ON(s3, behaviour)            \
+    ON(seaweedfs, behaviour)     \
     static void behaviour(void)
 
 static void expect_keys(const char *prefix, const char *after, const char *keys)
@@ -105,13 +106,37 @@ CONFORMS(a_new_store_is_empty)
 
 CONFORMS(another_handle_sees_a_put_at_once)
 {
-    struct storage *other = objects_open(address);
+    struct storage *other = objects_open(objects_on_other_client(address));
     expect_error(storage_stat(other, "a/b/c", NULL, NULL), CKPT_ENOTFOUND, "a/b/c");
     expect_ok(objects_put(io, "a/b/c", "hello", 0));
     cr_assert_str_eq(objects_text(other, "a/b/c"), "hello");
     cr_assert_str_eq(objects_keys(other, "", ""), "a/b/c");
     expect_ok(storage_sync(other, "a/b/c", NULL));
-    cr_assert_str_eq(storage_traits(other)->address, storage_traits(io)->address);
+    cr_assert_str_eq(storage_traits(other)->address,
+                     objects_on_other_client(storage_traits(io)->address));
+    storage_close(other);
+}
+
+/* Each look comes just after one that a cache could answer it from. */
+CONFORMS(another_handle_remembers_neither_an_absence_nor_an_object)
+{
+    struct storage *other = objects_open(objects_on_other_client(address));
+    expect_ok(objects_put(io, "log/0", "x", 0));
+    for (int round = 1; round < 10; round++) {
+        const char *key = scratch_format("log/%d", round);
+        expect_error(storage_stat(other, key, NULL, NULL), CKPT_ENOTFOUND, key);
+        expect_ok(objects_put(io, key, "first", CKPT_PUT_IF_ABSENT));
+        cr_assert_str_eq(objects_text(other, key), "first");
+        expect_ok(objects_put(io, key, "the second", 0));
+        cr_assert_str_eq(objects_text(other, key), "the second");
+        expect_ok(objects_remove(io, key));
+        expect_error(storage_stat(other, key, NULL, NULL), CKPT_ENOTFOUND, key);
+        cr_assert_str_eq(objects_keys(other, "log/", "log/0"), "");
+        expect_ok(objects_put(io, key, "third", CKPT_PUT_IF_ABSENT));
+        cr_assert_str_eq(objects_keys(other, "log/", "log/0"), key);
+        expect_ok(objects_remove(other, key));
+        expect_absent(key);
+    }
     storage_close(other);
 }
 
@@ -375,7 +400,7 @@ static void race_as_process(const int start[2], size_t racer)
     struct storage *own;
     char nothing;
     close(start[1]);
-    int rc = storage_open(&own, address, 60000);
+    int rc = storage_open(&own, racer % 2 ? objects_on_other_client(address) : address, 60000);
     if (rc == CKPT_OK)
         rc = read(start[0], &nothing, 1) == 0 ? race(own, racer) : CKPT_EIO;
     if (rc != CKPT_OK)

@@ -1,11 +1,23 @@
 /* Short ways to put, read and list objects, for the tests of backends. */
 #include "tests/backends/objects.h"
 
+#include "base/text.h"
+
+#include <stdlib.h>
+
 struct storage *objects_open(const char *address)
 {
     struct storage *storage = NULL;
     expect_ok(storage_open(&storage, address, 60000));
     return storage;
+}
+
+const char *objects_on_other_client(const char *address)
+{
+    const char *first = getenv("TMPDIR"), *second = getenv("CHUNKPOINT_TEST_SECOND_MOUNT");
+    if (!first || !second || !text_starts_with(address, first))
+        return address;
+    return scratch_format("%s%s", second, address + strlen(first));
 }
 
 int objects_put(struct storage *storage, const char *key, const char *text, unsigned flags)

@@ -7,6 +7,9 @@
 
 struct storage *objects_open(const char *address);
 
+/* The same address through a second mount of $TMPDIR, if `tests/run mounts` has made one. */
+const char *objects_on_other_client(const char *address);
+
 int objects_put(struct storage *storage, const char *key, const char *text, unsigned flags);
 int objects_remove(struct storage *storage, const char *key);
 

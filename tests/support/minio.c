@@ -23,21 +23,31 @@ void minio_forget_aws(void)
     setenv("no_proxy", "*", 1);
 }
 
-static const char *published(const char *name)
+static const char *published(const char *server, const char *name)
 {
-    const char *value = getenv(scratch_format("CHUNKPOINT_TEST_S3_%s", name));
+    const char *value = getenv(scratch_format("CHUNKPOINT_TEST_%s_%s", server, name));
     return value ? value : "";
+}
+
+static const char *address_on(const char *server, const char *starter)
+{
+    if (!*published(server, "ENDPOINT"))
+        cr_skip_test("there is no server: use tests/run or %s", starter);
+    minio_forget_aws();
+    setenv("AWS_ENDPOINT_URL", published(server, "ENDPOINT"), 1);
+    setenv("AWS_ACCESS_KEY_ID", published(server, "ACCESS_KEY"), 1);
+    setenv("AWS_SECRET_ACCESS_KEY", published(server, "SECRET_KEY"), 1);
+    uint64_t name;
+    expect_ok(random_fill(&name, sizeof name));
+    return scratch_format("s3://%s/%016" PRIx64 "/a store", published(server, "BUCKET"), name);
 }
 
 const char *minio_address(void)
 {
-    if (!*published("ENDPOINT"))
-        cr_skip_test("there is no MinIO: use tests/run or tools/with-minio");
-    minio_forget_aws();
-    setenv("AWS_ENDPOINT_URL", published("ENDPOINT"), 1);
-    setenv("AWS_ACCESS_KEY_ID", published("ACCESS_KEY"), 1);
-    setenv("AWS_SECRET_ACCESS_KEY", published("SECRET_KEY"), 1);
-    uint64_t name;
-    expect_ok(random_fill(&name, sizeof name));
-    return scratch_format("s3://%s/%016" PRIx64 "/a store", published("BUCKET"), name);
+    return address_on("S3", "tools/with-minio");
+}
+
+const char *seaweedfs_address(void)
+{
+    return address_on("SEAWEEDFS", "tools/with-seaweedfs");
 }

@@ -1,0 +1,77 @@
+# In the guest: serves a disk on loopback, and tests each kind of mount that is named.
+# Each is mounted twice, with default caching and nothing shared, which makes two clients.
+# shellcheck shell=bash
+set -euo pipefail
+
+serve_nfs() {
+    [[ ! -e /etc/exports ]] || return 0
+    mkdir -p /run/rpcbind /var/lib/nfs/{sm,sm.bak,v4recovery}
+    touch /var/lib/nfs/{etab,rmtab}
+    echo '/disk 127.0.0.1(rw,sync,fsid=0,no_root_squash,no_subtree_check)' >/etc/exports
+    mount -t nfsd nfsd /proc/fs/nfsd
+    rpcbind
+    rpc.statd --no-notify
+    exportfs -r
+    rpc.mountd
+    rpc.nfsd --grace-time 10 --lease-time 90 8
+}
+
+serve_smb() {
+    mkdir -p /etc/samba /run/samba /var/{lib/samba/private,log/samba,cache/samba}
+    cat >/etc/samba/smb.conf <<END
+[global]
+interfaces = 127.0.0.1
+bind interfaces only = yes
+load printers = no
+[disk]
+path = /disk
+read only = no
+END
+    printf 'scratch\nscratch\n' | smbpasswd -s -a root >/dev/null
+    smbd
+    until busybox nc 127.0.0.1 445 </dev/null 2>/dev/null; do sleep 1; done
+}
+
+# mount_as KIND FOLDER
+mount_as() {
+    mkdir -p "$2"
+    case $1 in
+    nfs3) mount -t nfs -o vers=3,nosharecache 127.0.0.1:/disk "$2" ;;
+    nfs4.2) mount -t nfs -o vers=4.2,nosharecache 127.0.0.1:/ "$2" ;;
+    smb) mount -t cifs -o user=root,password=scratch,nosharesock //127.0.0.1/disk "$2" ;;
+    esac
+}
+
+# A model goes in through one client and out through the other, twice to the same place.
+import_and_export() {
+    chunkpoint import /model "$1/store" run@1 &&
+        chunkpoint export "$2/store" run@1 "$2/exported" &&
+        chunkpoint export "$2/store" run@1 "$2/exported" --overwrite &&
+        diff -r /model "$1/exported"
+}
+
+test_on() {
+    local first=/mnt/$1-first second=/mnt/$1-second status=0
+    "serve_${1%%[0-9]*}"
+    mount_as "$1" "$first"
+    mount_as "$1" "$second"
+    mkdir "$first/$1"
+    printf '\n== %s\n' "$1"
+    grep " $first " /proc/mounts
+    TMPDIR=$first CHUNKPOINT_TEST_SECOND_MOUNT=$second chunkpoint_mount_tests --jobs 1 \
+        --color=never --filter '@(conformance_disk|posix_clients)/*' 2>&1 | tee /tmp/log || status=$?
+    import_and_export "$first/$1" "$second/$1" || status=$?
+    # Criterion itself lets these pass.
+    if ((status == 0)) && ! grep -qE 'Tested: 0 |setup or teardown' /tmp/log; then
+        echo "== $1 passed at $SECONDS s"
+    fi
+}
+
+echo "Linux $(uname -r), Samba $(smbd --version)"
+mkdir -p /disk /model/folder
+head -c 3M /dev/urandom >/model/folder/data
+mkfs.ext4 -q /dev/vda
+mount /dev/vda /disk
+for kind in "$@"; do
+    test_on "$kind"
+done
