@@ -21,8 +21,8 @@ foreach(call fsync fdatasync pwrite64 linkat renameat unlinkat unlink mkdir rmdi
 endforeach()
 # The few that `tests/run mounts` takes into its guest, where a large program is slow to start.
 add_criterion_program(chunkpoint_mount_tests backends/conformance.c backends/memory.c
-  backends/objects.c backends/posix/clients.c support/faults.c support/fixture.c support/minio.c
-  support/scratch.c support/upkeep.c)
+  backends/objects.c backends/posix/clients.c backends/posix/fuse.c support/faults.c
+  support/fixture.c support/minio.c support/scratch.c support/upkeep.c)
 set_target_properties(chunkpoint_mount_tests PROPERTIES EXCLUDE_FROM_ALL ON)
 add_criterion_program(chunkpoint_canary sanitizers/canary.c)
 add_subdirectory(fuzz)

@@ -2,17 +2,12 @@
 #include "backends/posix/internal.h"
 
 #include <errno.h>
-#include <stdio.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <sys/sysmacros.h>
+#include <unistd.h>
 
 #define TRUST_VARIABLE "CHUNKPOINT_TRUST_FUSE"
-
-enum {
-    FUSE_MAGIC = 0x65735546
-};
 
 static int describe(const struct posix_store *store, char *path, struct statfs *info)
 {
@@ -50,27 +45,6 @@ static bool is_local(const struct statfs *info)
     return false;
 }
 
-/* Such as "fuse.s3fs". All FUSE mounts have one magic number, and only this tells them apart. */
-static void find_fuse_type(char type[TYPE_BYTES], const char *path)
-{
-    snprintf(type, TYPE_BYTES, "fuse");
-    struct stat info;
-    FILE *mounts = stat(path, &info) == 0 ? fopen("/proc/self/mountinfo", "re") : NULL;
-    if (!mounts)
-        return;
-    char device[32], its_device[32], *line = NULL;
-    snprintf(device, sizeof device, "%u:%u", major(info.st_dev), minor(info.st_dev));
-    for (size_t room = 0; getline(&line, &room, mounts) > 0;) {
-        const char *rest = strstr(line, " - ");
-        _Static_assert(TYPE_BYTES == 64, "the format below");
-        if (rest && sscanf(line, "%*s %*s %31s", its_device) == 1 &&
-            strcmp(its_device, device) == 0 && sscanf(rest, " - %63s", type) == 1)
-            break;
-    }
-    free(line);
-    fclose(mounts);
-}
-
 /* A FUSE client may answer link(2) from its own cache, so that on two hosts both writers of a log
  * record are told that they won. No probe from one host shows that, since its kernel lets one call
  * through at a time. So only these are trusted, in which one party decides for all. */
@@ -95,11 +69,15 @@ int filesystem_examine(struct posix_store *store)
     struct statfs info;
     TRY(describe(store, path, &info));
     store->local = is_local(&info);
-    if (info.f_type == FUSE_MAGIC) {
-        find_fuse_type(store->untrusted_type, path);
-        if (has_one_winner(store->untrusted_type))
-            *store->untrusted_type = '\0';
-    }
+    if (store->local)
+        return CKPT_OK;
+    int folder = open(path, O_PATH | O_CLOEXEC);
+    if (folder < 0)
+        return fail_errno(errno, "cannot examine the filesystem of %s", path);
+    if (mount_find_fuse_type(store->untrusted_type, folder) &&
+        has_one_winner(store->untrusted_type))
+        *store->untrusted_type = '\0';
+    close(folder);
     return CKPT_OK;
 }
 

@@ -2,6 +2,7 @@
 #ifndef BACKENDS_POSIX_INTERNAL_H
 #define BACKENDS_POSIX_INTERNAL_H
 
+#include "backends/mount.h"
 #include "backends/path.h"
 #include "backends/sharing.h"
 #include "base/memory.h"
@@ -20,8 +21,7 @@ enum {
     DIRECT_ALIGNMENT = 4096,
     DIRECT_SMALLEST = 256 * KIB, /* below this, the page cache costs little */
     SLICE_BYTES = 32 * MIB,      /* moved between two looks at the deadline */
-    DURABLE_FOLDERS = 12,
-    TYPE_BYTES = 64
+    DURABLE_FOLDERS = 12
 };
 
 /* A folder whose own name, and its parents' names, are known to be on disk. It is held open so
@@ -36,7 +36,7 @@ struct durable_folder {
 struct posix_store {
     char root[PATH_MAX]; /* absolute, with no symbolic links */
     bool local;
-    char untrusted_type[TYPE_BYTES]; /* of a FUSE mount that is only read; otherwise empty */
+    char untrusted_type[MOUNT_TYPE_BYTES]; /* of a FUSE mount that is only read, or empty */
 
     pthread_mutex_t lock; /* guards the rest */
     struct durable_folder durable[DURABLE_FOLDERS];

@@ -13,6 +13,11 @@ enum {
 
 static const int64_t YEAR_10000 = 253402300800; /* an HTTP date has four digits for the year */
 
+struct listed_entry {
+    const char *key;
+    const struct xml_node *node;
+};
+
 struct walk;
 
 /* How to ask for one kind of listing, and what to do with each entry. */
@@ -27,6 +32,7 @@ struct walk {
     } marks[2];
     int (*visit)(struct walk *walk, const char *key, const struct xml_node *entry);
     const ckpt_call *call;
+    VEC(struct listed_entry) page;
 
     const char *after; /* below the root; NULL for all */
     ckpt_list_fn found;
@@ -49,11 +55,18 @@ static bool decode_key(const struct xml_node *page, char *key)
     return key && (!encoding || strcmp(encoding, "url") != 0 || url_decode(key, true));
 }
 
+static int compare_entries(const void *a, const void *b)
+{
+    return strcmp(((const struct listed_entry *)a)->key, ((const struct listed_entry *)b)->key);
+}
+
+/* SeaweedFS lists folder by folder, which puts "a/b" before "a.c", so each page is sorted. */
 static int visit_page(struct walk *walk, const struct s3_exchange *exchange)
 {
     const char *date = http_header(&exchange->response, "Date");
     time_t now = date ? curl_getdate(date, NULL) : -1;
     walk->now_ms = now > 0 && now < YEAR_10000 ? (int64_t)now * 1000 + 999 : clock_wall_ms();
+    walk->page.count = 0;
     for (const struct xml_node *entry = xml_child(exchange->xml, walk->entry); entry;
          entry = xml_next(entry)) {
         char *key = xml_text(entry, "Key");
@@ -62,9 +75,13 @@ static int visit_page(struct walk *walk, const struct s3_exchange *exchange)
         if (!text_starts_with(key, walk->store->root))
             return malformed(walk, "holds a key from outside the store");
         key += strlen(walk->store->root);
-        TRY(ckpt_call_check(walk->call));
         if (text_starts_with(key, walk->prefix))
-            TRY(walk->visit(walk, key, entry));
+            TRY(VEC_PUSH(&walk->page, (struct listed_entry){key, entry}));
+    }
+    VEC_SORT(&walk->page, compare_entries);
+    VEC_EACH (each, &walk->page) {
+        TRY(ckpt_call_check(walk->call));
+        TRY(walk->visit(walk, each->key, each->node));
     }
     return CKPT_OK;
 }
@@ -129,6 +146,7 @@ static int walk_all(struct walk *walk)
     int rc = walk_pages(walk, &arena);
     arena_free(&arena);
     buffer_free(&walk->last);
+    VEC_FREE(&walk->page);
     return rc;
 }
 
@@ -148,8 +166,10 @@ static int give_object(struct walk *walk, const char *key, const struct xml_node
 {
     if (text_starts_with(key, S3_PROBE) || !*key || (walk->after && strcmp(key, walk->after) <= 0))
         return CKPT_OK;
+    /* After CKPT_EIO the listing would go on from the last key, and so pass over this one. */
     if (strcmp(key, buffer_text(&walk->last)) <= 0)
-        return malformed(walk, "is not in order");
+        return fail(CKPT_EUNSUPPORTED, "cannot list %s: the server's list is not in order, at %s",
+                    walk->store->address, key);
     const char *size = xml_text(entry, "Size");
     if (!size || !*size || size[strspn(size, "0123456789")])
         return malformed(walk, "lacks an object's size");

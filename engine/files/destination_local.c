@@ -2,7 +2,8 @@
  *
  * All work is done below the root, the deepest folder on the way to the destination that exists
  * already. Files are written to a tree in a draft there. A commit then moves each topmost
- * thing that the root lacks into place, so a new folder appears whole, by one rename.
+ * thing that the root lacks into place, so a new folder appears whole, by one rename. On a bucket
+ * mount the draft lies elsewhere, and is copied.
  *
  * Nothing is created through a symbolic link below the root, and one in a file's place is replaced,
  * not followed. Close uses no memory, so it cleans up after any failure. */
@@ -11,6 +12,7 @@
 #include "base/file.h"
 #include "base/map.h"
 #include "base/pool.h"
+#include "engine/files/bucket_mount.h"
 #include "engine/files/draft.h"
 #include "engine/files/local.h"
 
@@ -39,6 +41,7 @@ struct local_destination {
     const char *shown_root; /* "" or with a final slash */
     const char *base;       /* from the root to the destination */
     int root, tree;
+    int elsewhere; /* the folder that holds the draft, if the root is on a bucket mount; or -1 */
     struct draft_folder draft;
     VEC(struct node) nodes;
     const char **paths;        /* of the options' files, from the root */
@@ -226,7 +229,11 @@ static int make_file(struct local_destination *destination, const struct node *n
 
 static int make_tree(struct local_destination *destination)
 {
-    int error = draft_open(&destination->draft, destination->root);
+    bool is_apart = destination->elsewhere >= 0;
+    int error =
+        draft_open(&destination->draft, is_apart ? destination->elsewhere : destination->root);
+    if (!error && is_apart && fchmod(destination->draft.folder, 0700) != 0)
+        error = errno;
     if (!error && (mkdirat(destination->draft.folder, DRAFT_NEW, 0777) != 0 ||
                    (destination->tree = openat(destination->draft.folder, DRAFT_NEW,
                                                O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
@@ -246,6 +253,17 @@ static int make_tree(struct local_destination *destination)
     return CKPT_OK;
 }
 
+static int make_tree_elsewhere(struct local_destination *destination)
+{
+    const char *folder = arena_format(&destination->arena, "%s/", bucket_mount_draft_folder());
+    if (!folder)
+        return CKPT_ENOMEM;
+    draft_sweep(folder);
+    destination->elsewhere = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int rc = destination->elsewhere < 0 ? fail_errno(errno, "cannot open it") : make_tree(destination);
+    return rc == CKPT_OK ? rc : fail_within(rc, "drafting the export in %s (TMPDIR)", folder);
+}
+
 int local_destination_open(struct local_destination **out, const char *address,
                            const struct destination_options *options)
 {
@@ -253,14 +271,14 @@ int local_destination_open(struct local_destination **out, const char *address,
     struct local_destination *destination = mem_alloc(1, sizeof *destination);
     if (!destination)
         return CKPT_ENOMEM;
-    *destination = (struct local_destination){.options = *options, .root = -1, .tree = -1};
+    *destination = (struct local_destination){.options = *options, .root = -1, .tree = -1, .elsewhere = -1};
     int rc = open_root(destination, address);
     if (rc == CKPT_OK) {
         draft_sweep(destination->shown_root);
         rc = check_obstacles(destination);
     }
     if (rc == CKPT_OK)
-        rc = make_tree(destination);
+        rc = bucket_mount_holds(destination->root) ? make_tree_elsewhere(destination) : make_tree(destination);
     if (rc == CKPT_OK)
         *out = destination;
     else
@@ -349,11 +367,30 @@ static int place(const struct local_destination *destination, const char *path)
     return cannot(destination, errno, "create", path);
 }
 
+/* Here too every old file goes before any new one comes, but none can be brought back. */
+static int copy_into_place(struct local_destination *destination)
+{
+    VEC_EACH (path, &destination->obsolete)
+        if (unlinkat(destination->root, *path, 0) != 0)
+            return cannot(destination, errno, "replace", *path);
+    for (; destination->placed < destination->nodes.count; destination->placed++) {
+        const struct node *next = &destination->nodes.items[destination->placed];
+        TRY(cancel_check(destination->options.cancel));
+        int error = next->exists ? 0 : bucket_mount_copy(destination->tree, destination->root, next->path);
+        if (error)
+            return cannot(destination, error, "write", next->path);
+    }
+    destination->committed = true;
+    return CKPT_OK;
+}
+
 int local_destination_commit(struct local_destination *destination)
 {
     int error = descriptors_flush(&destination->descriptors);
     if (error)
         return cannot(destination, error, "write", destination->base);
+    if (destination->elsewhere >= 0)
+        return copy_into_place(destination);
     TRY(parallel_for(destination->nodes.count, SYNC_THREADS, sync_node, destination));
     TRY(cancel_check(destination->options.cancel));
     /* One file replaces another in a single step, which cannot be undone. */
@@ -377,7 +414,9 @@ static void roll_back(struct local_destination *destination)
 {
     while (destination->placed > 0) {
         const struct node *last = &destination->nodes.items[--destination->placed];
-        if (last->moves)
+        if (destination->elsewhere >= 0 && !last->exists)
+            unlinkat(destination->root, last->path, last->file ? 0 : AT_REMOVEDIR);
+        else if (last->moves)
             renameat(destination->root, last->path, destination->tree, last->path);
     }
     /* An old file that cannot go back stays in the draft, which then is kept. */
@@ -413,6 +452,8 @@ void local_destination_close(struct local_destination *destination)
         close(destination->tree);
     }
     draft_close(&destination->draft);
+    if (destination->elsewhere >= 0)
+        close(destination->elsewhere);
     if (destination->root >= 0)
         close(destination->root);
     VEC_FREE(&destination->nodes);

@@ -11,6 +11,7 @@
 #include "tests/backends/objects.h"
 #include "tests/support/minio.h"
 
+#include <linux/magic.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -74,6 +75,17 @@ static struct storage *io;
     ON(s3, behaviour)            \
     ON(seaweedfs, behaviour)     \
     static void behaviour(void)
+
+static bool is_on_seaweedfs(void)
+{
+    return strcmp(criterion_current_suite->name, "conformance_seaweedfs") == 0;
+}
+
+static bool is_on_smb(void)
+{
+    struct statfs info;
+    return statfs(scratch_path(""), &info) == 0 && (uint32_t)info.f_type == SMB2_SUPER_MAGIC;
+}
 
 static void expect_keys(const char *prefix, const char *after, const char *keys)
 {
@@ -233,12 +245,12 @@ CONFORMS(parts_are_joined_in_order)
 
 /* '-' and '.' sort below '/', and '0' above it: walking folder by folder gets that wrong. */
 static const char *const tree[] = {"b",     "a/z", "a0",       "a-b",  "a/b/d", "a.c/x",
-                                   "a/b/c", "B",   "\xc3\xa9", "a/b.", NULL};
+                                   "a/b/c", "Q",   "\xc3\xa9", "a/b.", NULL};
 
 CONFORMS(a_listing_is_in_byte_order)
 {
     objects_make(io, tree);
-    expect_keys("", "", "B|a-b|a.c/x|a/b.|a/b/c|a/b/d|a/z|a0|b|\xc3\xa9");
+    expect_keys("", "", "Q|a-b|a.c/x|a/b.|a/b/c|a/b/d|a/z|a0|b|\xc3\xa9");
 }
 
 CONFORMS(a_listing_keeps_to_its_prefix_and_starts_after_a_key)
@@ -251,19 +263,27 @@ CONFORMS(a_listing_keeps_to_its_prefix_and_starts_after_a_key)
     expect_keys("a/.", "", "");
     expect_keys("c/", "", "");
     expect_keys("", "a/b/c", "a/b/d|a/z|a0|b|\xc3\xa9");
-    expect_keys("a/", "a/b", "a/b.|a/b/c|a/b/d|a/z");
+    /* SeaweedFS passes over a folder that is named as the start. The library starts at objects. */
+    if (!is_on_seaweedfs())
+        expect_keys("a/", "a/b", "a/b.|a/b/c|a/b/d|a/z");
     expect_keys("a/", "a/b/", "a/b/c|a/b/d|a/z");
     expect_keys("a/", "a/b/cc", "a/b/d|a/z");
-    expect_keys("a/b/", "B", "a/b/c|a/b/d");
+    expect_keys("a/b/", "Q", "a/b/c|a/b/d");
     expect_keys("a/", "a/z", "");
     expect_keys("a/", "b", "");
+}
+
+/* SeaweedFS and SMB take one for a separator. No key of a store has one. */
+static bool keeps_backslashes(void)
+{
+    return !is_on_seaweedfs() && !is_on_smb();
 }
 
 CONFORMS(keys_are_taken_literally)
 {
     const char *const keys[] = {
-        " a b ", "%2F",  "%41", "&<q>?#=",        "+",
-        "...",   ".dot", "A",   "back\\sl'a\"sh", "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
+        " a b ", "%2F",  "%41", "&<q>?#=", "+",
+        "...",   ".dot", "A",   keeps_backslashes() ? "back\\sl'a\"sh" : "qu'o\"tes", "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
         NULL};
     objects_make(io, keys);
     struct buffer all = {0};
@@ -276,6 +296,13 @@ CONFORMS(keys_are_taken_literally)
     expect_ok(storage_remove(io, keys, COUNT_OF(keys) - 1, NULL));
     expect_keys("", "", "");
     buffer_free(&all);
+}
+
+/* No two keys of a store differ only in case, so it may lie on SMB, where those are one file. */
+CONFORMS(case_matters_in_keys_except_on_smb)
+{
+    objects_make(io, (const char *[]){"k", "K", NULL});
+    cr_assert_str_eq(objects_text(io, "k"), is_on_smb() ? "K" : "k");
 }
 
 static int remove_the_next(void *arg, const char *key, uint64_t size)
@@ -307,7 +334,7 @@ CONFORMS(the_caller_can_end_a_listing)
 {
     objects_make(io, tree);
     int calls = 0;
-    expect_error(storage_list(io, "", "", refuse, &calls, NULL), CKPT_ETEMPORARY, "enough at B");
+    expect_error(storage_list(io, "", "", refuse, &calls, NULL), CKPT_ETEMPORARY, "enough at Q");
     cr_assert_eq(calls, 1);
 }
 

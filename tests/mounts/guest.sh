@@ -1,5 +1,5 @@
 # In the guest: serves a disk on loopback, and tests each kind of mount that is named.
-# Each is mounted twice, with default caching and nothing shared, which makes two clients.
+# NFS and SMB are mounted twice, with default caching and nothing shared, which makes two clients.
 # shellcheck shell=bash
 set -euo pipefail
 
@@ -58,7 +58,7 @@ test_on() {
     mkdir "$first/$1"
     printf '\n== %s\n' "$1"
     grep " $first " /proc/mounts
-    TMPDIR=$first CHUNKPOINT_TEST_SECOND_MOUNT=$second chunkpoint_mount_tests --jobs 1 \
+    TMPDIR=$first CHUNKPOINT_TEST_SECOND_MOUNT=$second chunkpoint_mount_tests --jobs 1 --verbose \
         --color=never --filter '@(conformance_disk|posix_clients)/*' 2>&1 | tee /tmp/log || status=$?
     import_and_export "$first/$1" "$second/$1" || status=$?
     # Criterion itself lets these pass.
@@ -67,11 +67,31 @@ test_on() {
     fi
 }
 
+# As a bucket mount does, it takes a file only from start to end, and has no links.
+test_on_rclone() {
+    local bucket=/mnt/rclone
+    printf '\n== rclone\n'
+    mkdir -p /disk/bucket $bucket /var/tmp
+    chunkpoint import /model /disk/bucket/store run@1
+    rclone --config /dev/null mount /disk/bucket $bucket &
+    until grep " $bucket " /proc/mounts; do kill -0 $! && sleep 1 || return; done
+    chunkpoint verify $bucket/store
+    chunkpoint import /model $bucket/store run@2 2>/tmp/log && return 1
+    grep 's3:// address' /tmp/log
+    CHUNKPOINT_TRUST_FUSE=1 chunkpoint import /model $bucket/store run@2 2>/tmp/log && return 1
+    grep 'neither hard links' /tmp/log
+    chunkpoint export $bucket/store run@1 $bucket/exported
+    chunkpoint export $bucket/store run@1 $bucket/exported --overwrite
+    diff -r /model /disk/bucket/exported
+    [[ $(ls -A /disk/bucket) == $'exported\nstore' && -z $(ls -A /var/tmp) ]]
+    echo "== rclone passed at $SECONDS s"
+}
+
 echo "Linux $(uname -r), Samba $(smbd --version)"
 mkdir -p /disk /model/folder
 head -c 3M /dev/urandom >/model/folder/data
 mkfs.ext4 -q /dev/vda
 mount /dev/vda /disk
 for kind in "$@"; do
-    test_on "$kind"
+    if [[ $kind == rclone ]]; then test_on_rclone; else test_on "$kind"; fi
 done

@@ -2,7 +2,7 @@
 # not installed: that would start servers on this host, and add a kernel to its boot menu.
 # shellcheck shell=bash
 
-guest_packages=(qemu-system-x86 busybox-static nfs-kernel-server samba cifs-utils)
+guest_packages=(qemu-system-x86 busybox-static nfs-kernel-server samba cifs-utils rclone fuse3)
 
 # The packages that this host lacks, of those named and all that they need.
 missing_packages() {
