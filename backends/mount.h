@@ -8,7 +8,8 @@ enum {
     MOUNT_TYPE_BYTES = 64
 };
 
-/* False unless `fd` is on a FUSE mount. Its type is such as "fuse.s3fs", or "fuse" if none is told. */
+/* False unless `fd` is on a FUSE mount. Its type is such as "fuse.s3fs", or "fuse" if none is told.
+ */
 bool mount_find_fuse_type(char type[MOUNT_TYPE_BYTES], int fd);
 
 #endif

@@ -45,6 +45,11 @@ static bool is_local(const struct statfs *info)
     return false;
 }
 
+static bool is_smb(const struct statfs *info)
+{
+    return (uint32_t)info->f_type == 0xfe534d42 || (uint32_t)info->f_type == 0xff534d42;
+}
+
 /* A FUSE client may answer link(2) from its own cache, so that on two hosts both writers of a log
  * record are told that they won. No probe from one host shows that, since its kernel lets one call
  * through at a time. So only these are trusted, in which one party decides for all. */
@@ -69,6 +74,7 @@ int filesystem_examine(struct posix_store *store)
     struct statfs info;
     TRY(describe(store, path, &info));
     store->local = is_local(&info);
+    store->on_smb = is_smb(&info);
     if (store->local)
         return CKPT_OK;
     int folder = open(path, O_PATH | O_CLOEXEC);

@@ -13,7 +13,7 @@
 #include <sys/types.h>
 #include <sys/vfs.h>
 
-#define WHAT_TO_DO_INSTEAD \
+#define WHAT_TO_DO_INSTEAD                                                                      \
     "Give a bucket's s3:// address in place of its mount, or keep the store on a disk, NFS or " \
     "Lustre and export to here"
 
@@ -35,7 +35,7 @@ struct durable_folder {
 
 struct posix_store {
     char root[PATH_MAX]; /* absolute, with no symbolic links */
-    bool local;
+    bool local, on_smb;
     char untrusted_type[MOUNT_TYPE_BYTES]; /* of a FUSE mount that is only read, or empty */
 
     pthread_mutex_t lock; /* guards the rest */

@@ -54,6 +54,10 @@ struct object_file {
 static int open_object(struct object_file *file, const struct posix_store *store, const char *key)
 {
     TRY(path_join(file->path, store->root, key));
+    /* NFS asks its server at each open. SMB would go on giving a file that has been replaced. */
+    struct statx fresh;
+    if (store->on_smb)
+        statx(AT_FDCWD, file->path, AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
     file->fd = path_open(store, file->path, O_RDONLY | O_NONBLOCK);
     if (file->fd < 0)
         return fail_errno(errno, "cannot read %s", file->path);

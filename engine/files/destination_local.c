@@ -260,7 +260,8 @@ static int make_tree_elsewhere(struct local_destination *destination)
         return CKPT_ENOMEM;
     draft_sweep(folder);
     destination->elsewhere = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    int rc = destination->elsewhere < 0 ? fail_errno(errno, "cannot open it") : make_tree(destination);
+    int rc =
+        destination->elsewhere < 0 ? fail_errno(errno, "cannot open it") : make_tree(destination);
     return rc == CKPT_OK ? rc : fail_within(rc, "drafting the export in %s (TMPDIR)", folder);
 }
 
@@ -271,14 +272,16 @@ int local_destination_open(struct local_destination **out, const char *address,
     struct local_destination *destination = mem_alloc(1, sizeof *destination);
     if (!destination)
         return CKPT_ENOMEM;
-    *destination = (struct local_destination){.options = *options, .root = -1, .tree = -1, .elsewhere = -1};
+    *destination =
+        (struct local_destination){.options = *options, .root = -1, .tree = -1, .elsewhere = -1};
     int rc = open_root(destination, address);
     if (rc == CKPT_OK) {
         draft_sweep(destination->shown_root);
         rc = check_obstacles(destination);
     }
     if (rc == CKPT_OK)
-        rc = bucket_mount_holds(destination->root) ? make_tree_elsewhere(destination) : make_tree(destination);
+        rc = bucket_mount_holds(destination->root) ? make_tree_elsewhere(destination)
+                                                   : make_tree(destination);
     if (rc == CKPT_OK)
         *out = destination;
     else
@@ -376,7 +379,8 @@ static int copy_into_place(struct local_destination *destination)
     for (; destination->placed < destination->nodes.count; destination->placed++) {
         const struct node *next = &destination->nodes.items[destination->placed];
         TRY(cancel_check(destination->options.cancel));
-        int error = next->exists ? 0 : bucket_mount_copy(destination->tree, destination->root, next->path);
+        int error =
+            next->exists ? 0 : bucket_mount_copy(destination->tree, destination->root, next->path);
         if (error)
             return cannot(destination, error, "write", next->path);
     }

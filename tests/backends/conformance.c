@@ -281,10 +281,17 @@ static bool keeps_backslashes(void)
 
 CONFORMS(keys_are_taken_literally)
 {
-    const char *const keys[] = {
-        " a b ", "%2F",  "%41", "&<q>?#=", "+",
-        "...",   ".dot", "A",   keeps_backslashes() ? "back\\sl'a\"sh" : "qu'o\"tes", "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
-        NULL};
+    const char *const keys[] = {" a b ",
+                                "%2F",
+                                "%41",
+                                "&<q>?#=",
+                                "+",
+                                "...",
+                                ".dot",
+                                "A",
+                                keeps_backslashes() ? "back\\sl'a\"sh" : "qu'o\"tes",
+                                "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
+                                NULL};
     objects_make(io, keys);
     struct buffer all = {0};
     for (size_t i = 0; keys[i]; i++) {
