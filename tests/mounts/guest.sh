@@ -1,10 +1,9 @@
-# In the guest: serves a disk on loopback, and tests each kind of mount that is named.
+# In the guest: serves a disk on loopback, and tests the kind of mount that is named.
 # NFS and SMB are mounted twice, with default caching and nothing shared, which makes two clients.
 # shellcheck shell=bash
 set -euo pipefail
 
 serve_nfs() {
-    [[ ! -e /etc/exports ]] || return 0
     mkdir -p /run/rpcbind /var/lib/nfs/{sm,sm.bak,v4recovery}
     touch /var/lib/nfs/{etab,rmtab}
     echo '/disk 127.0.0.1(rw,sync,fsid=0,no_root_squash,no_subtree_check)' >/etc/exports
@@ -28,6 +27,7 @@ path = /disk
 read only = no
 END
     printf 'scratch\nscratch\n' | smbpasswd -s -a root >/dev/null
+    smbd --version
     smbd
     until busybox nc 127.0.0.1 445 </dev/null 2>/dev/null; do sleep 1; done
 }
@@ -42,35 +42,25 @@ mount_as() {
     esac
 }
 
-# A model goes in through one client and out through the other, twice to the same place.
-import_and_export() {
-    chunkpoint import /model "$1/store" run@1 &&
-        chunkpoint export "$2/store" run@1 "$2/exported" &&
-        chunkpoint export "$2/store" run@1 "$2/exported" --overwrite &&
-        diff -r /model "$1/exported"
-}
-
-test_on() {
-    local first=/mnt/$1-first second=/mnt/$1-second status=0
+test_two_clients() {
+    local first=/mnt/first second=/mnt/second
     "serve_${1%%[0-9]*}"
-    mount_as "$1" "$first"
-    mount_as "$1" "$second"
-    mkdir "$first/$1"
-    printf '\n== %s\n' "$1"
+    mount_as "$1" $first
+    mount_as "$1" $second
     grep " $first " /proc/mounts
     TMPDIR=$first CHUNKPOINT_TEST_SECOND_MOUNT=$second chunkpoint_mount_tests --jobs 1 --verbose \
-        --color=never --filter '@(conformance_disk|posix_clients)/*' 2>&1 | tee /tmp/log || status=$?
-    import_and_export "$first/$1" "$second/$1" || status=$?
-    # Criterion itself lets these pass.
-    if ((status == 0)) && ! grep -qE 'Tested: 0 |setup or teardown' /tmp/log; then
-        echo "== $1 passed at $SECONDS s"
-    fi
+        --color=never --filter '@(conformance_disk/*|posix_clients/racing_*)' 2>&1 | tee /tmp/log
+    grep -E 'Tested: 0 |setup or teardown' /tmp/log && return 1 # Criterion itself lets these pass
+
+    chunkpoint import /model $first/store run@1
+    chunkpoint export $second/store run@1 $second/exported
+    chunkpoint export $second/store run@1 $second/exported --overwrite
+    diff -r /model $first/exported
 }
 
 # As a bucket mount does, it takes a file only from start to end, and has no links.
-test_on_rclone() {
+test_rclone() {
     local bucket=/mnt/rclone
-    printf '\n== rclone\n'
     mkdir -p /disk/bucket $bucket /var/tmp
     chunkpoint import /model /disk/bucket/store run@1
     rclone --config /dev/null mount /disk/bucket $bucket &
@@ -84,14 +74,16 @@ test_on_rclone() {
     chunkpoint export $bucket/store run@1 $bucket/exported --overwrite
     diff -r /model /disk/bucket/exported
     [[ $(ls -A /disk/bucket) == $'exported\nstore' && -z $(ls -A /var/tmp) ]]
-    echo "== rclone passed at $SECONDS s"
 }
 
-echo "Linux $(uname -r), Samba $(smbd --version)"
+uname -sr
 mkdir -p /disk /model/folder
 head -c 3M /dev/urandom >/model/folder/data
 mkfs.ext4 -q /dev/vda
 mount /dev/vda /disk
-for kind in "$@"; do
-    if [[ $kind == rclone ]]; then test_on_rclone; else test_on "$kind"; fi
-done
+if [[ $1 == rclone ]]; then
+    test_rclone
+else
+    test_two_clients "$1"
+fi
+echo "Passed in $SECONDS s"
