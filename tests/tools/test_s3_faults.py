@@ -121,6 +121,25 @@ def test_a_listing_with_foreign_keys_is_refused(cli, store, add, s3_proxy, key, 
     assert words in cli.fails("ls", store)
 
 
+def test_a_page_that_is_out_of_order_is_an_error_and_never_passed_over(cli, store, add, s3_proxy):
+    add("sft@1")
+
+    def backwards(request):
+        if "start-after" in request.query:
+            return s3_proxy.forward(request)
+        is_first = "continuation-token" not in request.query
+        key = request.query["prefix"] + ("b" if is_first else "a")
+        page = (
+            f"<ListBucketResult><Contents><Key>{key}</Key><Size>1</Size></Contents>"
+            f"<IsTruncated>{str(is_first).lower()}</IsTruncated>"
+            "<NextContinuationToken>next</NextContinuationToken></ListBucketResult>"
+        )
+        return Reply(200, page.encode())
+
+    s3_proxy.on(LIST, backwards, times=ALWAYS)
+    assert "not in order" in cli.fails("ls", store)
+
+
 def test_a_listing_goes_on_through_short_pages_and_faults(add, steps, s3_proxy):
     for step in (1, 2, 3):
         add(f"sft@{step}")
