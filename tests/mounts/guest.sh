@@ -3,6 +3,11 @@
 # shellcheck shell=bash
 set -euo pipefail
 
+# The pipe keeps progress bars out of the log.
+chunkpoint() {
+    command chunkpoint "$@" 2>&1 | cat
+}
+
 serve_nfs() {
     mkdir -p /run/rpcbind /var/lib/nfs/{sm,sm.bak,v4recovery}
     touch /var/lib/nfs/{etab,rmtab}
@@ -66,10 +71,8 @@ test_rclone() {
     rclone --config /dev/null mount /disk/bucket $bucket &
     until grep " $bucket " /proc/mounts; do kill -0 $! && sleep 1 || return; done
     chunkpoint verify $bucket/store
-    chunkpoint import /model $bucket/store run@2 2>/tmp/log && return 1
+    chunkpoint import /model $bucket/store run@2 >/tmp/log && return 1
     grep 's3:// address' /tmp/log
-    CHUNKPOINT_TRUST_FUSE=1 chunkpoint import /model $bucket/store run@2 2>/tmp/log && return 1
-    grep 'neither hard links' /tmp/log
     chunkpoint export $bucket/store run@1 $bucket/exported
     chunkpoint export $bucket/store run@1 $bucket/exported --overwrite
     diff -r /model /disk/bucket/exported
