@@ -61,6 +61,10 @@ static int open_object(struct object_file *file, const struct posix_store *store
     file->fd = path_open(store, file->path, O_RDONLY | O_NONBLOCK);
     if (file->fd < 0)
         return fail_errno(errno, "cannot read %s", file->path);
+    /* And it would keep the file open past our close, for the next open to use, unless it has seen
+     * a call about locks. This one changes nothing. */
+    if (store->on_smb)
+        fcntl(file->fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
     struct stat info;
     int rc = CKPT_OK;
     if (fstat(file->fd, &info) != 0)

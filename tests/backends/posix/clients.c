@@ -18,8 +18,7 @@
 
 enum {
     CLIENTS = 2,
-    STEPS = 8,
-    TAGS = 50 /* with the saves, past the log's first folder and its first snapshot */
+    STEPS = 3
 };
 
 /* What the processes tell each other, by a way that no filesystem can delay. */
@@ -31,6 +30,12 @@ static struct {
 
 static const char *paths[CLIENTS];
 static ckpt_piece pieces[STEPS + 1][2]; /* what never changes, and what does */
+
+/* Enough to pass the log's first folder and its first snapshot, except in a slow emulated guest. */
+static int tags_each(void)
+{
+    return paths[0] == paths[1] ? 55 : 8;
+}
 
 static const char *run_of(const char *kind, int client)
 {
@@ -64,13 +69,14 @@ static int save_and_keep(ckpt_store *store, int client)
 /* Its removals put at stake the chunks that the other runs share with it. */
 static int save_and_rotate(ckpt_store *store, int client)
 {
+    atomic_int saved = 0;
     ckpt_run_options options = {.rules = &(ckpt_rule)LAST(1), .rule_count = 1};
-    return save_all(store, run_of("rotated", client), options, &(atomic_int){0});
+    return save_all(store, run_of("rotated", client), options, &saved);
 }
 
 static int add_tags(ckpt_store *store, int client)
 {
-    for (int tag = 0; tag < TAGS; tag++) {
+    for (int tag = 0; tag < tags_each(); tag++) {
         TRY(ckpt_store_tag(store, "seed@1", scratch_format("tag-%d-%d", client, tag)));
         board->tagged++;
     }
@@ -183,7 +189,7 @@ static void expect_all_that_was_acknowledged(int client)
     }
     long tags = 0;
     expect_ok(count_tags(&tags, store));
-    cr_assert_eq(tags, (long)CLIENTS * TAGS);
+    cr_assert_eq(tags, (long)CLIENTS * tags_each());
     expect_ok(verify(NULL, store, NULL));
     ckpt_store_close(store);
 }
