@@ -11,7 +11,7 @@ chunkpoint() {
 serve_nfs() {
     mkdir -p /run/rpcbind /var/lib/nfs/{sm,sm.bak,v4recovery}
     touch /var/lib/nfs/{etab,rmtab}
-    echo '/disk 127.0.0.1(rw,sync,fsid=0,no_root_squash,no_subtree_check)' >/etc/exports
+    echo '/disk 127.0.0.0/8(rw,sync,fsid=0,no_root_squash,no_subtree_check)' >/etc/exports
     mount -t nfsd nfsd /proc/fs/nfsd
     rpcbind
     rpc.statd --no-notify
@@ -37,12 +37,17 @@ END
     until busybox nc 127.0.0.1 445 </dev/null 2>/dev/null; do sleep 1; done
 }
 
-# mount_as KIND FOLDER
+# mount_as KIND FOLDER NUMBER   An NFS 4 server knows a client by its host's name, and the kernel
+# makes one client for each address. Were they one, the server would not recall what it delegates.
 mount_as() {
     mkdir -p "$2"
     case $1 in
     nfs3) mount -t nfs -o vers=3,nosharecache 127.0.0.1:/disk "$2" ;;
-    nfs4.2) mount -t nfs -o vers=4.2,nosharecache 127.0.0.1:/ "$2" ;;
+    nfs4.2)
+        busybox hostname "client-$3"
+        mount -t nfs -o vers=4.2,nosharecache "127.0.0.$3:/" "$2"
+        [[ $(find /proc/fs/nfsd/clients -name info | wc -l) == "$3" ]]
+        ;;
     smb) mount -t cifs -o user=root,password=scratch,nosharesock //127.0.0.1/disk "$2" ;;
     esac
 }
@@ -50,8 +55,8 @@ mount_as() {
 test_two_clients() {
     local first=/mnt/first second=/mnt/second
     "serve_${1%%[0-9]*}"
-    mount_as "$1" $first
-    mount_as "$1" $second
+    mount_as "$1" $first 1
+    mount_as "$1" $second 2
     grep " $first " /proc/mounts
     TMPDIR=$first CHUNKPOINT_TEST_SECOND_MOUNT=$second chunkpoint_mount_tests --jobs 1 --verbose \
         --color=never --filter '@(conformance_disk/*|posix_clients/racing_*)' 2>&1 | tee /tmp/log
