@@ -2,6 +2,7 @@
 #ifndef BACKENDS_POSIX_INTERNAL_H
 #define BACKENDS_POSIX_INTERNAL_H
 
+#include "backends/mount.h"
 #include "backends/path.h"
 #include "backends/sharing.h"
 #include "base/memory.h"
@@ -10,6 +11,11 @@
 #include <limits.h>
 #include <pthread.h>
 #include <sys/types.h>
+#include <sys/vfs.h>
+
+#define WHAT_TO_DO_INSTEAD                                                                      \
+    "Give a bucket's s3:// address in place of its mount, or keep the store on a disk, NFS or " \
+    "Lustre and export to here"
 
 enum {
     DIRECT_ALIGNMENT = 4096,
@@ -29,12 +35,21 @@ struct durable_folder {
 
 struct posix_store {
     char root[PATH_MAX]; /* absolute, with no symbolic links */
-    bool local;
+    bool local, on_smb;
+    char untrusted_type[MOUNT_TYPE_BYTES]; /* of a FUSE mount that is only read, or empty */
 
     pthread_mutex_t lock; /* guards the rest */
     struct durable_folder durable[DURABLE_FOLDERS];
     uint64_t uses;
 };
+
+/* filesystem.c. It is the one that holds the store, or will once that is made. */
+
+int filesystem_examine(struct posix_store *store); /* fills in what the store knows of it */
+int filesystem_describe(const struct posix_store *store, struct statfs *info);
+
+/* Comes before every change. A refusal is that of a read-only disk, which readers put up with. */
+int filesystem_check_trusted(const struct posix_store *store);
 
 /* path.c. Every `path` that is written to holds PATH_MAX bytes. */
 
@@ -42,6 +57,9 @@ int path_of_address(char *path, const char *address);
 
 /* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
 int path_open(const struct posix_store *store, const char *path, int flags);
+
+/* Makes the next lookup of a missing name as good as the server's. Returns 0, or -1 and errno. */
+int path_forget_absence(int folder, const char *name);
 
 bool errno_is_absence(int error);
 

@@ -11,6 +11,7 @@
 #include "tests/backends/objects.h"
 #include "tests/support/minio.h"
 
+#include <linux/magic.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -72,7 +73,19 @@ static struct storage *io;
     ON(shared, behaviour)        \
     ON(memory, behaviour)        \
     ON(s3, behaviour)            \
+    ON(seaweedfs, behaviour)     \
     static void behaviour(void)
+
+static bool is_on_seaweedfs(void)
+{
+    return strcmp(criterion_current_suite->name, "conformance_seaweedfs") == 0;
+}
+
+static bool is_on_smb(void)
+{
+    struct statfs info;
+    return statfs(scratch_path(""), &info) == 0 && (uint32_t)info.f_type == SMB2_SUPER_MAGIC;
+}
 
 static void expect_keys(const char *prefix, const char *after, const char *keys)
 {
@@ -105,13 +118,37 @@ CONFORMS(a_new_store_is_empty)
 
 CONFORMS(another_handle_sees_a_put_at_once)
 {
-    struct storage *other = objects_open(address);
+    struct storage *other = objects_open(objects_on_other_client(address));
     expect_error(storage_stat(other, "a/b/c", NULL, NULL), CKPT_ENOTFOUND, "a/b/c");
     expect_ok(objects_put(io, "a/b/c", "hello", 0));
     cr_assert_str_eq(objects_text(other, "a/b/c"), "hello");
     cr_assert_str_eq(objects_keys(other, "", ""), "a/b/c");
     expect_ok(storage_sync(other, "a/b/c", NULL));
-    cr_assert_str_eq(storage_traits(other)->address, storage_traits(io)->address);
+    cr_assert_str_eq(storage_traits(other)->address,
+                     objects_on_other_client(storage_traits(io)->address));
+    storage_close(other);
+}
+
+/* Each look comes just after one that a cache could answer it from. */
+CONFORMS(another_handle_remembers_neither_an_absence_nor_an_object)
+{
+    struct storage *other = objects_open(objects_on_other_client(address));
+    expect_ok(objects_put(io, "log/0", "x", 0));
+    for (int round = 1; round < 10; round++) {
+        const char *key = scratch_format("log/%d", round);
+        expect_error(storage_stat(other, key, NULL, NULL), CKPT_ENOTFOUND, key);
+        expect_ok(objects_put(io, key, "first", CKPT_PUT_IF_ABSENT));
+        cr_assert_str_eq(objects_text(other, key), "first");
+        expect_ok(objects_put(io, key, "the second", 0));
+        cr_assert_str_eq(objects_text(other, key), "the second");
+        expect_ok(objects_remove(io, key));
+        expect_error(storage_stat(other, key, NULL, NULL), CKPT_ENOTFOUND, key);
+        cr_assert_str_eq(objects_keys(other, "log/", "log/0"), "");
+        expect_ok(objects_put(io, key, "third", CKPT_PUT_IF_ABSENT));
+        cr_assert_str_eq(objects_keys(other, "log/", "log/0"), key);
+        expect_ok(objects_remove(other, key));
+        expect_absent(key);
+    }
     storage_close(other);
 }
 
@@ -208,12 +245,12 @@ CONFORMS(parts_are_joined_in_order)
 
 /* '-' and '.' sort below '/', and '0' above it: walking folder by folder gets that wrong. */
 static const char *const tree[] = {"b",     "a/z", "a0",       "a-b",  "a/b/d", "a.c/x",
-                                   "a/b/c", "B",   "\xc3\xa9", "a/b.", NULL};
+                                   "a/b/c", "Q",   "\xc3\xa9", "a/b.", NULL};
 
 CONFORMS(a_listing_is_in_byte_order)
 {
     objects_make(io, tree);
-    expect_keys("", "", "B|a-b|a.c/x|a/b.|a/b/c|a/b/d|a/z|a0|b|\xc3\xa9");
+    expect_keys("", "", "Q|a-b|a.c/x|a/b.|a/b/c|a/b/d|a/z|a0|b|\xc3\xa9");
 }
 
 CONFORMS(a_listing_keeps_to_its_prefix_and_starts_after_a_key)
@@ -226,20 +263,35 @@ CONFORMS(a_listing_keeps_to_its_prefix_and_starts_after_a_key)
     expect_keys("a/.", "", "");
     expect_keys("c/", "", "");
     expect_keys("", "a/b/c", "a/b/d|a/z|a0|b|\xc3\xa9");
-    expect_keys("a/", "a/b", "a/b.|a/b/c|a/b/d|a/z");
+    /* SeaweedFS passes over a folder that is named as the start. The library starts at objects. */
+    if (!is_on_seaweedfs())
+        expect_keys("a/", "a/b", "a/b.|a/b/c|a/b/d|a/z");
     expect_keys("a/", "a/b/", "a/b/c|a/b/d|a/z");
     expect_keys("a/", "a/b/cc", "a/b/d|a/z");
-    expect_keys("a/b/", "B", "a/b/c|a/b/d");
+    expect_keys("a/b/", "Q", "a/b/c|a/b/d");
     expect_keys("a/", "a/z", "");
     expect_keys("a/", "b", "");
 }
 
+/* SeaweedFS and SMB take one for a separator. No key of a store has one. */
+static bool keeps_backslashes(void)
+{
+    return !is_on_seaweedfs() && !is_on_smb();
+}
+
 CONFORMS(keys_are_taken_literally)
 {
-    const char *const keys[] = {
-        " a b ", "%2F",  "%41", "&<q>?#=",        "+",
-        "...",   ".dot", "A",   "back\\sl'a\"sh", "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
-        NULL};
+    const char *const keys[] = {" a b ",
+                                "%2F",
+                                "%41",
+                                "&<q>?#=",
+                                "+",
+                                "...",
+                                ".dot",
+                                "A",
+                                keeps_backslashes() ? "back\\sl'a\"sh" : "qu'o\"tes",
+                                "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
+                                NULL};
     objects_make(io, keys);
     struct buffer all = {0};
     for (size_t i = 0; keys[i]; i++) {
@@ -251,6 +303,13 @@ CONFORMS(keys_are_taken_literally)
     expect_ok(storage_remove(io, keys, COUNT_OF(keys) - 1, NULL));
     expect_keys("", "", "");
     buffer_free(&all);
+}
+
+/* No two keys of a store differ only in case, so it may lie on SMB, where those are one file. */
+CONFORMS(case_matters_in_keys_except_on_smb)
+{
+    objects_make(io, (const char *[]){"k", "K", NULL});
+    cr_assert_str_eq(objects_text(io, "k"), is_on_smb() ? "K" : "k");
 }
 
 static int remove_the_next(void *arg, const char *key, uint64_t size)
@@ -282,7 +341,7 @@ CONFORMS(the_caller_can_end_a_listing)
 {
     objects_make(io, tree);
     int calls = 0;
-    expect_error(storage_list(io, "", "", refuse, &calls, NULL), CKPT_ETEMPORARY, "enough at B");
+    expect_error(storage_list(io, "", "", refuse, &calls, NULL), CKPT_ETEMPORARY, "enough at Q");
     cr_assert_eq(calls, 1);
 }
 
@@ -375,7 +434,7 @@ static void race_as_process(const int start[2], size_t racer)
     struct storage *own;
     char nothing;
     close(start[1]);
-    int rc = storage_open(&own, address, 60000);
+    int rc = storage_open(&own, racer % 2 ? objects_on_other_client(address) : address, 60000);
     if (rc == CKPT_OK)
         rc = read(start[0], &nothing, 1) == 0 ? race(own, racer) : CKPT_EIO;
     if (rc != CKPT_OK)
