@@ -38,7 +38,7 @@
 extern "C" {
 #endif
 
-#define CKPT_VERSION "0.1.0"
+#define CKPT_VERSION "0.2.0"
 
 /* The version of the library that is linked. */
 CKPT_API const char *ckpt_version(void);
