@@ -46,5 +46,5 @@ int __wrap_catalog_locate(char **path, const char *local_folder, const char *add
 {
     (void)local_folder, (void)address;
     *path = NULL;
-    return CKPT_OK;
+    return CKPT_ENOTFOUND;
 }
