@@ -199,6 +199,7 @@ static int run_removal(ckpt_op *op, void *arg)
     TRY(clean_up(removal->store, removal->meter));
     VEC_EACH (chosen, &removal->runs)
         TRY(chosen->owns_mirror ? clean_up(chosen->mirror, removal->meter) : CKPT_OK);
+    store_warn_of_advice(removal->store, removal->store); /* a bucket may keep old versions */
     return CKPT_OK;
 }
 

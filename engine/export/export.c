@@ -230,7 +230,7 @@ static int run_export(ckpt_op *op, void *arg)
         .check_replace_arg = &plan->base_files,
         .cancel = &op_meter(op)->cancel,
         .timeout_ms = checkpoint_store(job->request.checkpoint)->options.timeout_ms};
-TRY(write_destination(job, op, &options));
+    TRY(write_destination(job, op, &options));
     base_files_warn_of_additions(&plan->base_files, checkpoint_store(job->request.checkpoint));
     return fill_report(report, plan);
 }

@@ -176,12 +176,22 @@ static int finish(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
+/* Small files have not been sent yet, so a trial shows first that the server takes any. */
+static int remove_obsolete(struct remote_destination *destination)
+{
+    const char *trial =
+        arena_format(&destination->arena, "%s.chunkpoint-trial", destination->prefix);
+    TRY(trial ? VEC_PUSH(&destination->obsolete, trial) : CKPT_ENOMEM);
+    TRY(storage_put(destination->storage, trial, NULL, 0, 0, destination->options.cancel));
+    return storage_remove(destination->storage, destination->obsolete.items,
+                          destination->obsolete.count, NULL);
+}
+
 int remote_destination_commit(struct remote_destination *destination)
 {
     TRY(uploader_drain(destination->uploads));
     if (destination->obsolete.count > 0)
-        TRY(storage_remove(destination->storage, destination->obsolete.items,
-                           destination->obsolete.count, NULL));
+        TRY(remove_obsolete(destination));
     for (destination->phase = 0; destination->phase < PHASE_COUNT; destination->phase++)
         TRY(parallel_for(destination->options.count,
                          storage_traits(destination->storage)->concurrency, finish, destination));

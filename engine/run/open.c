@@ -467,11 +467,9 @@ static void pass_on_advice(const ckpt_run *run)
 {
     if (run->group.comm.rank != 0 || !run_is_job(run) || !may_write(run))
         return;
-    ckpt_store *const stores[] = {run->store, run->mirror_store};
-    char advice[ERROR_MESSAGE_SIZE];
-    for (size_t i = 0; i < COUNT_OF(stores); i++)
-        if (stores[i] && storage_take_advice(stores[i]->storage, advice, sizeof advice))
-            store_warn(run->store, "%s", advice);
+    store_warn_of_advice(run->store, run->store);
+    if (run->mirror_store)
+        store_warn_of_advice(run->store, run->mirror_store);
 }
 
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,

@@ -519,6 +519,8 @@ static int run_gc(ckpt_op *op, void *arg)
     struct object_list objects = {0};
     int rc = sweep_everything(sweep, &objects);
     VEC_FREE(&objects.objects);
+    if (rc == CKPT_OK && sweep->meter->freed_bytes > 0) /* a bucket may keep them all the same */
+        store_warn_of_advice(sweep->store, sweep->store);
     return rc;
 }
 

@@ -50,3 +50,10 @@ unsigned ckpt_store_next_warning(ckpt_store *store, char *text, size_t size)
     mem_free(oldest);
     return 1;
 }
+
+void store_warn_of_advice(ckpt_store *store, ckpt_store *about)
+{
+    char advice[ERROR_MESSAGE_SIZE];
+    if (storage_take_advice(about->storage, advice, sizeof advice))
+        store_warn(store, "%s", advice);
+}

@@ -90,6 +90,11 @@ def test_du_counts_the_old_versions_and_nothing_deletes_them(cli, client, make_b
     assert cli.json("du", store)[-1] == whole
 
 
+def test_removing_a_run_from_a_versioned_bucket_says_that_nothing_is_freed(cli, make_bucket):
+    train(store := f"s3://{make_bucket('Enabled')}/c")
+    assert "frees no space" in cli("rm", store, "--run", "default").stderr
+
+
 def test_old_versions_count_after_versioning_is_suspended(cli, client, make_bucket):
     bucket = make_bucket("Enabled")
     train(f"s3://{bucket}", steps=2)
@@ -172,6 +177,44 @@ def test_settings_reach_every_object_of_a_store_its_mirror_and_an_export(
         assert request.headers["x-amz-request-payer"] == "requester"
         assert ("x-amz-server-side-encryption" in request.headers) == bool(creates)
         assert ("x-amz-storage-class" in request.headers) == bool(creates)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "[bucket NAME]\ns3 =\n  server_side_encryption = AES256",
+        "[Bucket s3://NAME]\nserver_side_encryption = AES256",
+        "[default]\nserver_side_encryption = AES256",
+        "[DEFAULT]\ns3 =\n  server_side_encryption = AES256",
+        "[DEFAULT]\ns3 =\n  server_side_encryption = AES256\n[default]\ns3 =\n  request_payer = 1",
+    ],
+)
+def test_encryption_counts_wherever_it_stands(client, make_bucket, monkeypatch, tmp_path, config):
+    (tmp_path / "config").write_text(config.replace("NAME", bucket := make_bucket()))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    train(f"s3://{bucket}/c")
+    head = client.head_object(Bucket=bucket, Key="c/chunkpoint.store")
+    assert head["ServerSideEncryption"] == "AES256"
+
+
+def test_a_misspelt_name_in_a_buckets_section_is_refused(cli, tmp_path, s3_store):
+    (tmp_path / "config").write_text("[bucket team]\nserver_side_encrytion = AES256")
+    env = {"AWS_CONFIG_FILE": str(tmp_path / "config")}
+    assert "'server_side_encrytion', which is not" in cli.fails("ls", "s3://team/c", env=env)
+
+
+def test_an_overwrite_that_the_server_refuses_leaves_a_small_export(
+    cli, client, make_bucket, store
+):
+    with chunkpoint.open(store) as run:
+        run.save(1, {"w": np.ones(4)})
+    export = ("export", store, "default", f"s3://{(bucket := make_bucket())}/out/", "--overwrite")
+    cli(*export)
+    cli.fails(*export, env={"AWS_SSE_KMS_KEY_ID": "no-such-key"})
+    for _ in range(2):
+        listed = client.list_objects_v2(Bucket=bucket)["Contents"]
+        assert [each["Key"] for each in listed] == ["out/model.safetensors"]
+        cli(*export)
 
 
 @pytest.mark.parametrize(
