@@ -17,6 +17,17 @@ struct probe {
     bool if_absent;
 };
 
+struct s3_exchange s3_put_exchange(const char *key, const ckpt_bytes *parts, size_t count,
+                                   bool if_absent)
+{
+    return (struct s3_exchange){.verb = "write",
+                                .key = key,
+                                .headers = {{"if-none-match", if_absent ? "*" : NULL}},
+                                .creates_object = true,
+                                .puts_object = true,
+                                .http = {.method = "PUT", .parts = parts, .part_count = count}};
+}
+
 static int name_probe(struct probe *out, struct s3_store *store)
 {
     uint8_t noise[PROBE_BYTES];

@@ -163,6 +163,16 @@ static uint64_t stay_behind_own(uint64_t granted, const struct standings *standi
     return granted;
 }
 
+/* Nor its child, which a node that never had this one may have placed. */
+static uint64_t lowest_of_children(const struct summary *summary, const struct run_state *mirrored)
+{
+    VEC_EACH (other, &mirrored->checkpoints)
+        if (uid_equal(other->summary.parent, summary->id) && other->summary.step > summary->step &&
+            find_arrived(mirrored, other->summary.id))
+            return other->summary.generation;
+    return UINT64_MAX;
+}
+
 /* Checkpoints of one step that are of several generations here may be of one there. */
 static void count_revision(struct summary *summary, const struct standings *standings,
                            const struct standing *standing, bool of_own_job)
@@ -201,11 +211,13 @@ void standings_place(struct summary *summary, const struct standings *standings,
     if (is_known) {
         summary->generation = find_arrived(mirrored, summary->id)
                                   ? known
-                                  : stay_behind_own(known, standings, standing, mirrored);
+                                  : min_u64(stay_behind_own(known, standings, standing, mirrored),
+                                            lowest_of_children(summary, mirrored));
         return;
     }
     uint64_t inherited = standing ? inherited_generation(&jobs, standings, standing, mirrored) : 0;
     uint64_t highest = standing ? highest_generation(standings, standing, mirrored) : UINT64_MAX;
+    highest = min_u64(highest, lowest_of_children(summary, mirrored));
     bool is_lifted = inherited != 0 && inherited + jobs > summary->generation;
     if (mirrored->generation > inherited && (is_claimed(mirrored) || is_lifted))
         highest = min_u64(highest, mirrored->generation - 1);

@@ -324,7 +324,8 @@ static int fail_not_open(const struct save_request *request, const struct run_st
 }
 
 /* Whether the mirror has changed, since a late copy was placed, in a way that bears on its place:
- * its job has been granted another generation, or it would outrank what another job has brought. */
+ * its job has been granted another generation, or it would outrank its own child or what another
+ * job has brought. */
 static bool is_misplaced(const struct save_request *request, const struct run_state *run,
                          const struct summary *summary)
 {
@@ -333,6 +334,10 @@ static bool is_misplaced(const struct save_request *request, const struct run_st
     const struct checkpoint_state *last = run_last(run, false);
     uint64_t granted = run_granted_generation(run, summary->claim);
     if (granted > request->mirrored.generation && granted != summary->generation)
+        return true;
+    if (last && uid_equal(last->summary.parent, summary->id) &&
+        last->summary.step > summary->step && last->summary.generation < summary->generation &&
+        !uid_equal(last->summary.id, request->mirrored.latest))
         return true;
     bool is_own = last && uid_equal(last->summary.claim, summary->claim);
     if (last && !is_own && granted == 0 && !uid_equal(last->summary.id, request->mirrored.latest) &&

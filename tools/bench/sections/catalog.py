@@ -92,8 +92,7 @@ def measure(bench: Bench) -> Iterator[Result]:
         yield ratio(name, times, large.name, middle.name, at_most=growth)
         for label, verb, runs in [("ls", "ls", "run-*"), ("the best", "show", "run-*@best")]:
             trials = {
-                s.name: partial(timed, bench.engine.command, verb, s, runs)
-                for s in (middle, large)
+                s.name: partial(timed, bench.engine.command, verb, s, runs) for s in (middle, large)
             }
             times = bench.race(trials, bench.rounds * REPEATS)
             name = f"{label} of a pattern that matches {growth:g} times as much"
