@@ -430,6 +430,11 @@ static int run_mirrored_job(ckpt_store *remote)
         failure_keep(&result, save_and_mirror(run));
         mirror_stop(run->mirror);
     }
+    if (result.status == CKPT_OK && strstr(take_warnings(remote), "it is recovered")) {
+        ckpt_table *decisions; /* a recovery removes nothing, and no later commit will */
+        failure_keep(&result, ckpt_store_prune(&decisions, remote, "run", 0));
+        ckpt_table_free(decisions);
+    }
     ckpt_run_close(run);
     ckpt_store_close(local);
     return failure_raise(&result);
