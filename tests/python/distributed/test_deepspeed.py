@@ -135,6 +135,25 @@ def test_the_command_imports_a_folder_and_exports_its_weights(own_folders, comma
     assert loaded.keys() == whole["stage3"]["weights"].keys()
 
 
+def test_a_folder_from_an_early_python_3_11_is_imported(own_folders, tmp_path, monkeypatch):
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+
+    monkeypatch.setattr(ZeroStageEnum, "__reduce_ex__", lambda e, _: (getattr, (type(e), e.name)))
+    source = shutil.copytree(own_folders[0] / "stage3/global_step5", tmp_path / "copy")
+    for path in source.glob("*_optim_states.pt"):
+        torch.save(torch.load(path, weights_only=False), path)
+        assert b"getattr" in path.read_bytes()
+    chunkpoint.import_checkpoint(source, tmp_path / "store", "run", 5)
+    with (
+        chunkpoint.open(tmp_path / "store") as new,
+        chunkpoint.open(own_folders[0] / "store") as old,
+    ):
+        weights = [
+            run.load(ref)["model"]["module"] for run, ref in [(new, "run@5"), (old, "stage3@5")]
+        ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
 def test_a_folder_that_lacks_a_rank_is_refused(own_folders, tmp_path):
     source = shutil.copytree(own_folders[0] / "stage3/global_step5", tmp_path / "copy")
     next(source.glob("*rank_1_*_optim_states.pt")).unlink()

@@ -31,12 +31,13 @@ _TAKEN = (
     *("param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
 )
 _STAND_INS = [
-    (Record, f"deepspeed.{name}")
+    (Record, name)
     for name in (
-        "runtime.fp16.loss_scaler.LossScaler",
-        "runtime.fp16.loss_scaler.DynamicLossScaler",
-        "runtime.zero.config.ZeroStageEnum",
-        "utils.tensor_fragment.fragment_address",
+        "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+        "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+        "deepspeed.runtime.zero.config.ZeroStageEnum",
+        "deepspeed.utils.tensor_fragment.fragment_address",
+        "builtins.getattr",  # how early releases of Python 3.11 pickle an enum's member
     )
 ]
 
