@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -218,9 +219,8 @@ def test_a_folder_whose_stored_copy_has_rotted_is_not_present(cli, store, output
 
 def test_an_import_by_the_first_release_is_known_by_its_contents(cli, tmp_path):
     """The archive has a folder, and the store that release 0.1.0 made of it."""
-    shutil.unpack_archive(
-        Path(__file__).parent / "compatibility/imported-run.tar.gz", tmp_path, filter="data"
-    )
+    packed = Path(__file__).parent / "compatibility/imported-run.tar.gz"
+    subprocess.run(["tar", "-xf", packed, "-C", tmp_path], check=True)
     command = ("import", tmp_path / "output", tmp_path / "store", "sft")
     assert actions(cli.json(*command)) == [(1, "present")]
     flip("model.safetensors", -1)(tmp_path / "output/checkpoint-1")
