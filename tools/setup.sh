@@ -5,10 +5,11 @@
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-~/.cache}/chunkpoint-tests
 
-# The Debian packages that the tests need, beyond the library's own.
+# The Debian packages that the tests need, beyond the library's own. The first release, which they
+# build, needs uthash.
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libmpich-dev mpich curl g++ git iproute2 patchelf python3-venv
-    qemu-user sqlite3 time fish zsh groff-base)
+    qemu-user sqlite3 time fish zsh groff-base uthash-dev)
 [[ $HOSTTYPE != x86_64 ]] || test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 
 heading() {

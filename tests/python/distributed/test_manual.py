@@ -390,6 +390,7 @@ def test_the_python_and_shell_snippets_run(page, hub_url, tmp_path, request):
     environment = {
         "TEAM": request.getfixturevalue("s3_store") if needs_s3 else "",
         "PATH": os.pathsep.join([str(BUILD), os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT / "tools/python"),
         "HF_ENDPOINT": hub_url,
         "HF_HOME": str(tmp_path / "cache/huggingface"),
         "HF_HUB_CACHE": str(tmp_path / "cache/huggingface/hub"),

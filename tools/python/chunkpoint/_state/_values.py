@@ -24,6 +24,7 @@ import types
 import uuid
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -164,13 +165,12 @@ def _enum(fields: list[Any]) -> Any:
         if member is None:
             return _classes.Call(enum.EnumMeta.__call__, (kind, flags))
         return _classes.Call(operator.getitem, (kind, member))
-    try:
-        return kind(flags) if member is None else kind[member]
-    except (KeyError, ValueError):  # the program has changed, and the store is not damaged
-        held = f"({flags})" if member is None else f".{member}"
-        raise InvalidError(
-            f"it holds {kind.__qualname__}{held}, which that enum has no more"
-        ) from None
+    with suppress(KeyError, ValueError):  # the program has changed, and the store is not damaged
+        found = kind(flags) if member is None else kind[member]
+        if member is not None or found.value == flags:  # some enums drop the flags that they lack
+            return found
+    held = f"({flags})" if member is None else f".{member}"
+    raise InvalidError(f"it holds {kind.__qualname__}{held}, which that enum has no more")
 
 
 def _base64(data: bytes) -> str:
